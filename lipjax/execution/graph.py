@@ -1,0 +1,267 @@
+"""A model as a flat list of primitives. This is the only module that reads a jaxpr."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from lipjax.errors import InputError
+
+Model = Callable[[Any], Any]
+"""Any JAX function of a batch, `f(x) -> (n, ...)`."""
+
+_CALLS = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
+_CUSTOM_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
+_LONGEST_UNROLLED_SCAN = 1024
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Value:
+    """An array in a graph, compared by identity."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    """One primitive. `layer` is its name stack, such as `CNN/Conv_0`."""
+
+    op: str
+    params: Mapping[str, Any]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    layer: str
+    function: Callable[..., Sequence[Any]] = dataclasses.field(repr=False)
+
+    def apply(self, *arrays: Any, **changed_params: Any) -> list[Any]:
+        """Evaluate the node, with some parameters changed if they are given."""
+        return list(self.function(*arrays, **{**self.params, **changed_params}))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes in the order of evaluation. `constants` holds the weights and the literals."""
+
+    input: Value
+    output: Value
+    nodes: tuple[Node, ...]
+    constants: Mapping[Value, Any]
+
+    @functools.cached_property
+    def producers(self) -> dict[Value, Node]:
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    @functools.cached_property
+    def consumers(self) -> dict[Value, list[Node]]:
+        """The nodes that read each value, once for each time that they read it."""
+        readers: dict[Value, list[Node]] = {}
+        for node in self.nodes:
+            for value in node.inputs:
+                readers.setdefault(value, []).append(node)
+        return readers
+
+    @functools.cached_property
+    def varying(self) -> set[Value]:
+        """The values that depend on the input."""
+        found = {self.input}
+        for node in self.nodes:
+            if not found.isdisjoint(node.inputs):
+                found.update(node.outputs)
+        return found
+
+    def ending_at(self, output: Value) -> "Graph":
+        """Return the part of the graph that computes `output`."""
+        needed, kept = {output}, []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+                kept.append(node)
+        constants = {value: array for value, array in self.constants.items() if value in needed}
+        return Graph(self.input, output, tuple(reversed(kept)), constants)
+
+    def __call__(self, x: Any) -> Any:
+        return run(self.nodes, {**self.constants, self.input: x})[self.output]
+
+
+def run(nodes: Iterable[Node], known: Mapping[Value, Any]) -> dict[Value, Any]:
+    """Return the arrays in `known`, and those that `nodes` compute from them."""
+    arrays = dict(known)
+    for node in nodes:
+        results = node.apply(*(arrays[value] for value in node.inputs))
+        arrays.update(zip(node.outputs, results, strict=True))
+    return arrays
+
+
+def trace(f: Model, shape: Sequence[int], dtype: Any, *, keep_derivatives: bool = False) -> Graph:
+    """Trace `f` on one array, with calls and scans inlined and dead code removed.
+
+    Args:
+      f: a function of one array that returns one array. It may close over tracers.
+      shape: the shape of its input.
+      dtype: the type of its input.
+      keep_derivatives: leave functions with a custom derivative as single nodes, for a graph
+        that will be differentiated. Otherwise they give way to their primal.
+
+    >>> [node.op for node in trace(lambda x: jax.nn.relu(2 * x), (1, 3), "float32").nodes]
+    ['mul', 'max']
+    """
+    if not callable(f):
+        raise InputError(
+            f"The model must be a function of a batch, not a {type(f).__name__}. For a Flax "
+            "module, pass jax.tree_util.Partial(module.apply, variables)."
+        )
+    source = Value(tuple(shape), jax.dtypes.canonicalize_dtype(dtype))
+    flat = _Flattener(keep_derivatives)
+    outputs = flat.splice(f, [source], "")
+    if len(outputs) != 1:
+        raise InputError(
+            f"The model must return one array, but returns {len(outputs)}. "
+            "Wrap it in a function that picks the logits."
+        )
+    return Graph(source, outputs[0], tuple(flat.nodes), flat.constants).ending_at(outputs[0])
+
+
+def signature(item: Any) -> Hashable:
+    """Return a key that is equal for node parameters that compute the same thing."""
+    if isinstance(item, core.Jaxpr | core.ClosedJaxpr):
+        jaxpr = getattr(item, "jaxpr", item)
+        names: dict[Any, int] = {}
+
+        def name(atom: Any) -> Hashable:
+            if isinstance(atom, core.Literal):
+                return signature(np.asarray(atom.val))
+            return names.setdefault(atom, len(names)), str(atom.aval)
+
+        return (
+            tuple(signature(np.asarray(const)) for const in getattr(item, "consts", ())),
+            tuple(map(name, [*jaxpr.constvars, *jaxpr.invars])),
+            tuple(
+                (eqn.primitive.name, signature(eqn.params), *map(name, [*eqn.invars, *eqn.outvars]))
+                for eqn in jaxpr.eqns
+            ),
+            tuple(map(name, jaxpr.outvars)),
+        )
+    if isinstance(item, Mapping):
+        return tuple((key, signature(value)) for key, value in sorted(item.items()))
+    if isinstance(item, tuple | list):
+        return tuple(map(signature, item))
+    if isinstance(item, np.ndarray):
+        return item.shape, item.dtype, item.tobytes()
+    return item if isinstance(item, Hashable) else _Identity(item)
+
+
+def node_signature(node: Node) -> Hashable:
+    """Return a key that is equal for nodes that compute the same thing from their inputs."""
+    params = node.params
+    if node.op in _CUSTOM_DERIVATIVES:
+        # Derivative rules are new closures at each trace: tell them apart by where they stand.
+        rule = params.get("jvp_jaxpr_fun") or params["bwd"]
+        params = {"primal": params["call_jaxpr"], "rule": rule.debug_info.func_src_info}
+    return node.op, signature(params)
+
+
+def primal(node: Node) -> Graph | None:
+    """Return the function behind a node of one input and one output with a custom derivative."""
+    if node.op not in _CUSTOM_DERIVATIVES or len(node.inputs) != 1 or len(node.outputs) != 1:
+        return None
+    flat = _Flattener(keep_derivatives=False)
+    (output,) = flat.inline(node.params["call_jaxpr"], node.inputs, node.layer)
+    return Graph(node.inputs[0], output, tuple(flat.nodes), flat.constants).ending_at(output)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Identity:
+    """A key that equals no other, for a parameter that cannot be compared."""
+
+    item: Any
+
+
+def _bind(primitive: core.Primitive, /, *arrays: Any, **params: Any) -> Sequence[Any]:
+    results = primitive.bind(*arrays, **primitive.get_bind_params(params))
+    return results if primitive.multiple_results else [results]
+
+
+def _rank(variable: Any) -> int:
+    return len(variable.aval.shape)
+
+
+class _Flattener:
+    """Collects the nodes and constants of nested jaxprs."""
+
+    def __init__(self, keep_derivatives: bool) -> None:
+        self.keep_derivatives = keep_derivatives
+        self.nodes: list[Node] = []
+        self.constants: dict[Value, Any] = {}
+
+    def splice(self, f: Callable[..., Any], inputs: Sequence[Value], layer: str) -> list[Value]:
+        shapes = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in inputs]
+        # A new closure each time: JAX caches traces by function, and would hand back the old
+        # weights of a model that has changed in place.
+        return self.inline(jax.make_jaxpr(lambda *arrays: f(*arrays))(*shapes), inputs, layer)
+
+    def inline(self, closed: Any, inputs: Sequence[Value], layer: str) -> list[Value]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        values = dict(zip(jaxpr.invars, inputs, strict=True))
+        for variable, array in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+            values[variable] = self._constant(variable.aval, array)
+
+        def read(atom: Any) -> Value:
+            is_literal = isinstance(atom, core.Literal)
+            return self._constant(atom.aval, atom.val) if is_literal else values[atom]
+
+        for eqn in jaxpr.eqns:
+            name = "/".join(filter(None, [layer, str(eqn.source_info.name_stack)]))
+            outputs = self._equation(eqn, [read(atom) for atom in eqn.invars], name)
+            values.update(zip(eqn.outvars, outputs, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _constant(self, aval: Any, array: Any) -> Value:
+        value = Value(tuple(aval.shape), aval.dtype)
+        on_device = isinstance(array, jax.Array)  # Tracers too.
+        self.constants[value] = array if on_device else np.asarray(array, aval.dtype)
+        return value
+
+    def _equation(self, eqn: Any, inputs: list[Value], layer: str) -> list[Value]:
+        op, params = eqn.primitive.name, eqn.params
+        if op in _CALLS or (op in _CUSTOM_DERIVATIVES and not self._keeps(params["call_jaxpr"])):
+            return self.inline(params.get("jaxpr") or params["call_jaxpr"], inputs, layer)
+        if op == "scan" and 0 < params["length"] <= _LONGEST_UNROLLED_SCAN:
+            return self._unroll(eqn, inputs, layer)
+        outputs = tuple(
+            Value(tuple(getattr(v.aval, "shape", ())), getattr(v.aval, "dtype", None))
+            for v in eqn.outvars
+        )
+        function = functools.partial(_bind, eqn.primitive)
+        self.nodes.append(Node(op, params, tuple(inputs), outputs, layer, function))
+        return list(outputs)
+
+    def _keeps(self, body: Any) -> bool:
+        # JAX's softmax is always opened, so that a final one can be found and stripped.
+        name = getattr(body, "jaxpr", body).debug_info.func_name
+        return self.keep_derivatives and name != "_softmax"
+
+    def _unroll(self, eqn: Any, inputs: list[Value], layer: str) -> list[Value]:
+        body, length = eqn.params["jaxpr"], eqn.params["length"]
+        inner = getattr(body, "jaxpr", body)
+        # Ranks tell the roles apart; the parameters that state them differ between JAX versions.
+        carried = sum(_rank(a) == _rank(b) for a, b in zip(eqn.outvars, inner.outvars, strict=True))
+        whole = sum(_rank(a) == _rank(b) for a, b in zip(eqn.invars, inner.invars, strict=True))
+        fixed, carry = inputs[: whole - carried], inputs[whole - carried : whole]
+        collected = {}
+        for step in range(length)[:: -1 if eqn.params["reverse"] else 1]:
+            pick = functools.partial(jax.lax.index_in_dim, index=step, keepdims=False)
+            slices = [self.splice(pick, [value], layer)[0] for value in inputs[whole:]]
+            outputs = self.inline(body, [*fixed, *carry, *slices], f"{layer}[{step}]")
+            carry, collected[step] = outputs[:carried], outputs[carried:]
+        columns = zip(*(collected[step] for step in range(length)), strict=True)
+        return carry + [self.splice(lambda *c: jnp.stack(c), c, layer)[0] for c in columns]
