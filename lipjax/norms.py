@@ -1,6 +1,7 @@
 """p-norms of one array, their duals, steepest directions and projections. `vmap` them."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -70,11 +71,36 @@ def project(
     def shrunk(threshold: Array) -> Array:
         return jnp.clip(size - threshold, 0, room)
 
+    threshold = _least_threshold(lambda t: jnp.sum(shrunk(t)) <= eps, size.max())[1]
+    return jnp.sign(delta) * shrunk(threshold)
+
+
+def best_corner(gradient: Array, eps: ArrayLike, room: Array) -> Array:
+    """Return the δ that maximises gradient·δ with ‖δ‖₁ ≤ eps and each |δ_i| ≤ room_i.
+
+    The steepest coordinates fill up first.
+
+    >>> best_corner(jnp.array([3.0, -2.0, 1.0]), 1.5, jnp.ones(3)).tolist()
+    [1.0, -0.5, 0.0]
+    """
+    size, room = jnp.abs(gradient), jnp.minimum(room, eps)
+
+    def filled(threshold: Array) -> Array:
+        return jnp.where(size > threshold, room, 0)
+
+    below, above = _least_threshold(lambda t: jnp.sum(filled(t)) <= eps, size.max())
+    full, partial = filled(above), filled(below) - filled(above)
+    share = (eps - full.sum()) / jnp.where(partial.sum() > 0, partial.sum(), 1)
+    return jnp.sign(gradient) * (full + share * partial)
+
+
+def _least_threshold(fits: Callable[[Array], Array], largest: Array) -> tuple[Array, Array]:
+    """Bracket the least threshold in [0, largest] that `fits`. The upper end does fit."""
+
     def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = (bracket[0] + bracket[1]) / 2
-        outside = jnp.sum(shrunk(middle)) > eps
-        return jnp.where(outside, middle, bracket[0]), jnp.where(outside, bracket[1], middle)
+        enough = fits(middle)
+        return jnp.where(enough, bracket[0], middle), jnp.where(enough, middle, bracket[1])
 
-    zero = jnp.zeros_like(size.max())
-    _, threshold = jax.lax.fori_loop(0, _BISECTIONS, halve, (zero, size.max()))
-    return jnp.sign(delta) * shrunk(jnp.where(jnp.sum(shrunk(zero)) > eps, threshold, 0))
+    zero = jnp.zeros_like(largest)
+    return jax.lax.fori_loop(0, _BISECTIONS, halve, (zero, jnp.where(fits(zero), zero, largest)))

@@ -1,0 +1,150 @@
+"""Running a model on any number of examples, in chunks of one size that stay in cache."""
+
+import concurrent.futures
+import functools
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from lipjax.errors import InputError
+from lipjax.execution import devices
+from lipjax.execution.graph import Model, trace
+from lipjax.execution.programs import Program, stage
+from lipjax.execution.tuning import Purpose
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_CACHED_ELEMENTS = 2**19  # A chunk's widest array on a CPU core...
+_ACCELERATOR_ELEMENTS = 2**26  # ...and on an accelerator.
+_WORK_PER_WEIGHT = 256  # Multiply-adds that hide the cost of loading one weight.
+
+
+class Runner:
+    """A model staged for chunks of one size, over all devices."""
+
+    def __init__(self, f: Model, x: np.ndarray, purpose: Purpose, *, float64: bool = False) -> None:
+        """Stage `f` for examples like those of `x`, however many they are."""
+        rows = _chunk_rows(f, x)
+        self.size = rows * jax.device_count()
+        self.x64 = float64 or jax.enable_x64.value
+        shape = (rows, *x.shape[1:])
+        self.program, self.weights = stage(f, shape, x.dtype, purpose, float64=float64)
+        self.dtype, self.output = self.program.graph.input.dtype, self.program.graph.output
+        if self.output.shape[:1] != (rows,):
+            raise InputError(
+                f"A model must return one row per example, but for {rows} examples this one "
+                f"returns shape {self.output.shape}. Wrap a function of one example in jax.vmap."
+            )
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        """Return the model's outputs."""
+        outputs = np.empty((len(x), *self.output.shape[1:]), self.output.dtype)
+
+        def fill(rows: slice) -> None:
+            chunk = self.chunk(x[rows].astype(self.dtype, copy=False))
+            result = self.apply(_forward, (), chunk)
+            outputs[rows] = devices.fetch(result)[: len(outputs[rows])]
+
+        self.map(fill, slices(len(x), self.size))
+        return outputs
+
+    def chunk(self, tree: T) -> T:
+        """Put at most `size` rows of each array on the devices, the last row filling up."""
+
+        def filled(array: np.ndarray) -> np.ndarray:
+            rows = np.minimum(np.arange(self.size), len(array) - 1)
+            return array if len(array) == self.size else array[rows]
+
+        return devices.place(jax.tree.map(filled, tree), devices.batch_sharding())
+
+    def apply(self, function: Callable, settings: Any, chunk: Any, *shared: Any) -> Any:
+        """Return `function(model, settings, chunk, *shared)`, each device working on its rows.
+
+        It is compiled once for each `function` and `settings`, which must be hashable.
+        """
+        return _compiled(function, settings, self.program)(self.weights, chunk, shared)
+
+    def map(self, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
+        """Call `function`, which works on a chunk, for each item, keeping every core busy."""
+
+        def call(item: T) -> U:
+            with jax.enable_x64(self.x64):  # The setting is local to each thread.
+                return jax.block_until_ready(function(item))
+
+        # XLA spreads one small product over CPU cores badly; whole chunks spread well.
+        shares_cores = devices.on_cpu() and jax.device_count() == 1
+        if not shares_cores or _cores() == 1:
+            return [call(item) for item in items]
+        with concurrent.futures.ThreadPoolExecutor(_cores()) as pool:
+            return list(pool.map(call, items))
+
+
+def predict(f: Model, x: Any, *, float64: bool = False) -> np.ndarray:
+    """Return `f(x)` for a batch of any length, at full precision, in bounded memory.
+
+    Args:
+      f: the model.
+      x: the batch.
+      float64: redo the model's arithmetic in float64, on the same weights and inputs.
+
+    >>> f, x = lambda x: (x + 1e8) - 1e8 * jax.numpy.ones_like(x), np.ones((1, 1), "float32")
+    >>> predict(f, x, float64=True).tolist()
+    [[1.0]]
+    """
+    x = np.asarray(x)
+    return Runner(f, x, Purpose.VERDICT, float64=float64)(x)
+
+
+def slices(count: int, size: int) -> Iterator[slice]:
+    """Cut `count` rows into consecutive slices of `size`; the last may be shorter."""
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def _forward(model: Model, _: Any, x: jax.Array) -> jax.Array:
+    return model(x)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(function: Callable, settings: Any, program: Program) -> Callable:
+    def on_device(weights: Any, chunk: Any, shared: tuple) -> Any:
+        return function(functools.partial(program, weights), settings, chunk, *shared)
+
+    if jax.device_count() == 1:
+        return jax.jit(on_device)
+    whole, rows = PartitionSpec(), PartitionSpec(devices.BATCH)
+    specs: dict[str, Any] = {"in_specs": (whole, rows, whole), "out_specs": rows}
+    return jax.jit(jax.shard_map(on_device, mesh=devices.mesh(), check_vma=False, **specs))
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _chunk_rows(f: Model, x: np.ndarray) -> int:
+    """Return the examples per device: a power of two that suits the model, whatever `len(x)`."""
+    graph = trace(f, (2, *x.shape[1:]), x.dtype)
+    widest = max(1, *(math.prod(value.shape) // 2 for value in graph.varying))
+    if not devices.on_cpu():
+        return _power_of_two(min(_ACCELERATOR_ELEMENTS / widest, 2048))
+    # Small maps with many channels, and dense layers, use each weight a few times per example.
+    uses = [
+        (math.prod(weights.shape), math.prod(node.outputs[0].shape[1:]) / max(weights.shape[-2:]))
+        for node in graph.nodes
+        if node.op in ("conv_general_dilated", "dot_general")
+        for weights in node.inputs
+        if weights not in graph.varying and weights.ndim
+    ]
+    loaded, work = sum(size for size, _ in uses), sum(size * count for size, count in uses)
+    to_hide_loads = _WORK_PER_WEIGHT * loaded / max(work, 1)
+    cached = _CACHED_ELEMENTS / widest
+    return _power_of_two(min(max(cached, min(to_hide_loads * 4, 8 * cached)), 64))
+
+
+def _power_of_two(limit: float) -> int:
+    return 2 ** max(0, math.floor(math.log2(limit)))

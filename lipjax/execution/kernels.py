@@ -1,0 +1,152 @@
+"""Convolution and pooling for XLA's CPU back end, which is fast at matrix products only.
+
+Images here are laid out (rows, columns, examples, channels): a spatial transform is then one
+product from the left, and mixing channels is one product from the right.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from lipjax.execution.transforms import Axis, Transform
+
+Product = Callable[[Array, Array, bool], Array]
+"""`product(x, weights, from_left)`: `weights @ x` or `x @ weights`, over stacks of matrices."""
+
+
+def exact_product(x: Array, weights: Array, from_left: bool) -> Array:
+    """Multiply, with derivatives at full precision."""
+    return _multiply(x, weights, from_left, x.dtype)
+
+
+def search_product(x: Array, weights: Array, from_left: bool) -> Array:
+    """Multiply at full precision, with a derivative in bfloat16, for `x` alone."""
+    return _rough_backwards(x, weights, weights.mT.astype(jnp.bfloat16), from_left)
+
+
+def _multiply(x: Array, weights: Array, from_left: bool, dtype: np.dtype) -> Array:
+    weights = jnp.broadcast_to(weights, x.shape[:-2] + weights.shape[-2:])
+    operands = (weights, x) if from_left else (x, weights)
+    return jnp.matmul(*operands, preferred_element_type=dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _rough_backwards(x: Array, weights: Array, transposed: Array, from_left: bool) -> Array:
+    return exact_product(x, weights, from_left)
+
+
+_rough_backwards.defvjp(
+    lambda x, weights, transposed, left: (exact_product(x, weights, left), transposed),
+    lambda left, transposed, g: (
+        _multiply(g.astype(transposed.dtype), transposed, left, g.dtype),
+        None,
+        None,
+    ),
+)
+
+
+def transformed_convolution(
+    x: Array, kernel: Array, axes: Sequence[Axis], product: Product, transform: Transform
+) -> Array:
+    """Convolve plane by plane, between a transform and its inverse."""
+    examples, (channels, features) = x.shape[2], kernel.shape[2:]
+
+    def apply(stages: Sequence[tuple[np.ndarray, int]], x: Array) -> Array:
+        for matrix, blocks in stages:
+            shape = (blocks, matrix.shape[1], -1)
+            x = product(x.reshape(shape[blocks == 1 :]), jnp.asarray(matrix, x.dtype), True)
+        return x
+
+    planes = jnp.asarray(transform.kernel, x.dtype) @ kernel.reshape(-1, channels * features)
+    planes = planes.reshape(-1, channels, features)
+    x = apply(transform.analysis, x).reshape(len(planes), -1, channels)
+    x = apply(transform.synthesis, product(x, planes, False))
+    return x.reshape(*(axis.outputs for axis in axes), examples, features)
+
+
+def dense_convolution(x: Array, kernel: Array, axes: Sequence[Axis], product: Product) -> Array:
+    """Convolve a tiny map as one dense layer."""
+    rows, columns = (axis.incidence() for axis in axes)
+    incidence = jnp.asarray(np.einsum("hia,wjb->hwijab", rows, columns), x.dtype)
+    matrix = jnp.einsum("hwijab,abco->hwcijo", incidence, kernel)
+    flat = x.transpose(2, 0, 1, 3).reshape(x.shape[2], -1)
+    result = product(flat, matrix.reshape(flat.shape[1], -1), False)
+    return result.reshape(-1, *matrix.shape[3:]).transpose(1, 2, 0, 3)
+
+
+def patch_convolution(x: Array, kernel: Array, axes: Sequence[Axis], product: Product) -> Array:
+    """Convolve an image of few channels by copying out its patches."""
+    x = _padded(x, axes).transpose(3, 0, 1, 2)
+    for position, axis in enumerate(axes):  # One axis at a time: k + k slices, not k².
+        x = jnp.stack(_shifts(x, axis, 2 * position + 1))
+    matrix = kernel.transpose(1, 0, 2, 3).reshape(-1, kernel.shape[3])
+    return product(x.reshape(len(matrix), -1).T, matrix, False).reshape(*x.shape[3:], -1)
+
+
+def pointwise_convolution(x: Array, kernel: Array, axes: Sequence[Axis], product: Product) -> Array:
+    """Convolve with a 1×1 kernel."""
+    (x,) = _shifts(_shifts(_padded(x, axes), axes[0], 0)[0], axes[1], 1)
+    return product(x.reshape(-1, x.shape[3]), kernel[0, 0], False).reshape(*x.shape[:3], -1)
+
+
+def depthwise_convolution(x: Array, kernel: Array, axes: Sequence[Axis], _: Product) -> Array:
+    """Convolve each channel by itself, as a sum of shifted copies."""
+    terms = (
+        shifted * kernel[a, b, 0]
+        for a, rows in enumerate(_shifts(_padded(x, axes), axes[0], 0))
+        for b, shifted in enumerate(_shifts(rows, axes[1], 1))
+    )
+    return functools.reduce(jnp.add, terms)
+
+
+def _padded(x: Array, axes: Sequence[Axis]) -> Array:
+    padding = [*((*axis.padding, 0) for axis in axes), (0, 0, 0), (0, 0, 0)]
+    return lax.pad(x, np.zeros((), x.dtype), padding)
+
+
+def _shifts(padded: Array, axis: Axis, position: int) -> list[Array]:
+    """Return what each tap reads along one axis."""
+    span = (axis.outputs - 1) * axis.stride + 1
+    starts = range(0, axis.taps * axis.dilation, axis.dilation)
+    return [lax.slice_in_dim(padded, s, s + span, axis.stride, position) for s in starts]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def max_pool(x: Array, window: tuple[int, int]) -> Array:
+    """Pool windows that tile the image. As in JAX, a tie's first element takes the gradient."""
+    return functools.reduce(jnp.maximum, _corners(x, window)).reshape(_pooled_shape(x, window))
+
+
+def _pooled_shape(x: Array, window: tuple[int, int]) -> tuple[int, ...]:
+    return x.shape[0] // window[0], x.shape[1] // window[1], *x.shape[2:]
+
+
+def _corners(x: Array, window: tuple[int, int]) -> list[Array]:
+    rows, columns = _pooled_shape(x, window)[:2]
+    tiled = x.reshape(rows, window[0], columns, window[1], -1)
+    return [tiled[:, i, :, j] for i, j in itertools.product(*map(range, window))]
+
+
+def _max_pool_forward(x: Array, window: tuple[int, int]) -> tuple[Array, Array]:
+    best, *others = _corners(x, window)
+    winner = jnp.zeros(best.shape, jnp.int8)
+    for index, corner in enumerate(others, 1):
+        winner, best = jnp.where(corner > best, np.int8(index), winner), jnp.maximum(best, corner)
+    return best.reshape(_pooled_shape(x, window)), winner
+
+
+def _max_pool_backward(window: tuple[int, int], winner: Array, g: Array) -> tuple[Array]:
+    index = np.arange(math.prod(window), dtype=np.int8).reshape(window[0], 1, window[1], 1)
+    spread = jnp.where(
+        winner[:, None, :, None] == index, g.reshape(winner.shape)[:, None, :, None], 0
+    )
+    return (spread.reshape(g.shape[0] * window[0], g.shape[1] * window[1], *g.shape[2:]),)
+
+
+max_pool.defvjp(_max_pool_forward, _max_pool_backward)
