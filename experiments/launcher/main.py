@@ -1,0 +1,174 @@
+"""The command line that every experiment shares."""
+
+import argparse
+import dataclasses
+import fnmatch
+import importlib.metadata
+import os
+import platform
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+import lipjax
+from experiments.launcher import records, reports, settings
+from experiments.launcher.cells import Cell, Cells
+from experiments.launcher.reports import Report
+from lipjax.checks import check_count
+from lipjax.errors import InputError, LipjaxError
+from lipjax.execution import devices
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy")
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    """An experiment, as the launcher sees it. Its config needs `seed` and `seeds` (how many).
+
+    Attributes:
+        name: the module's name, and that of its default file in `configs/`.
+        cells: gives the cells of one seed, by name. It should check the config, and do no work.
+        keys: the columns that tell one table row from another. Rows that agree in them are
+            averaged over the seeds.
+        report: adds tables and plots, once every cell has finished.
+    """
+
+    name: str
+    cells: Callable[[ConfigDict], Cells]
+    keys: Sequence[str]
+    report: Callable[[Report], None]
+
+
+def launch(experiment: Experiment, argv: Sequence[str] | None = None) -> None:
+    """Run an experiment as a program. A user's mistake ends it with a message, not a traceback."""
+    options, overrides = _parser(experiment.name).parse_known_args(argv)
+    try:
+        config, label = settings.read_config(options.config, experiment.name)
+        settings.override(config, overrides)
+        workdir = options.workdir or records.default_workdir(
+            experiment.name, label, config.to_dict()
+        )
+        if options.list_cells:
+            for index, cell in enumerate(all_cells(experiment, config, workdir)):
+                print(index, cell.label)
+            return
+        _set_up_jax(options)
+        run(experiment, config, workdir.expanduser(), options.cell)
+    except (LipjaxError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("Interrupted. The same command resumes.", file=sys.stderr)
+        sys.exit(130)
+
+
+def run(
+    experiment: Experiment, config: ConfigDict, workdir: Path, only: Sequence[str] = ()
+) -> Report | None:
+    """Run the cells that `only` names, or all; then report, unless some are still missing."""
+    cells = all_cells(experiment, config, workdir)
+    chosen = _chosen(cells, only)
+    records.claim(workdir, experiment.name, config.to_dict())
+    _say(f"Work directory: {workdir}")
+    for number, cell in enumerate(chosen, 1):
+        _say(f"[{number}/{len(chosen)}] {cell.label}{' (done before)' * cell.finished}")
+        cell.rows()
+    missing = [cell.label for cell in cells if cell not in chosen and not cell.finished]
+    if missing:
+        _say(f"The tables wait for {len(missing)} more cells: {', '.join(missing)}")
+        return None
+    runs = [{**row, "seed": cell.seed} for cell in cells for row in cell.rows()]
+    report = Report(config, workdir, reports.over_seeds(runs, experiment.keys), runs)
+    if devices.is_writer():
+        _publish(experiment, report)
+    return report
+
+
+def all_cells(experiment: Experiment, config: ConfigDict, workdir: Path) -> list[Cell]:
+    """Return every cell under every seed, in the order in which they run."""
+    first, count = check_count("seed", config.seed, least=0), check_count("seeds", config.seeds)
+    try:
+        named = experiment.cells(config)
+    except AttributeError as error:
+        raise InputError(f"This config is not one for {experiment.name}: {error}") from error
+    seeds = range(first, first + count)
+    return [Cell(name, seed, config, workdir, named) for seed in seeds for name in named]
+
+
+def _chosen(cells: list[Cell], patterns: Sequence[str]) -> list[Cell]:
+    picked: set[int] = set()
+    for pattern in patterns:
+        matches = {
+            index
+            for index, cell in enumerate(cells)
+            if pattern == str(index)
+            or any(fnmatch.fnmatchcase(name, pattern) for name in (cell.name, cell.label))
+        }
+        if not matches:
+            labels = ", ".join(cell.label for cell in cells)
+            raise InputError(f"No cell matches {pattern!r}. The cells are: {labels}.")
+        picked |= matches
+    return [cells[index] for index in sorted(picked)] if patterns else cells
+
+
+def _publish(experiment: Experiment, report: Report) -> None:
+    results = {"experiment": experiment.name, "config": report.config.to_dict(), **_environment()}
+    results |= {"rows": report.rows, "runs": report.runs}
+    records.write_json(report.workdir / "results.json", results)
+    reports.write_csv(report.workdir / "results.csv", report.rows)
+    experiment.report(report)
+    markdown = "\n\n".join(report.sections) + "\n"
+    records.write_text(report.workdir / "results.md", markdown)
+    print(f"\n{markdown}\nTables, plots and checkpoints are in {report.workdir}")
+
+
+def _environment() -> dict[str, Any]:
+    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    return {
+        "versions": {"python": platform.python_version(), "lipjax": lipjax.__version__, **versions},
+        "device": jax.devices()[0].device_kind,
+        "device_count": jax.device_count(),
+        "process_count": jax.process_count(),
+    }
+
+
+def _say(message: str) -> None:
+    if devices.is_writer():
+        print(message, file=sys.stderr, flush=True)
+
+
+def _set_up_jax(options: argparse.Namespace) -> None:
+    """Change JAX's global settings, which a program may and the library never does."""
+    if not jax.config.jax_compilation_cache_dir:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "lipjax" / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    if options.distributed or options.coordinator:
+        try:
+            jax.distributed.initialize(options.coordinator, options.processes, options.process_id)
+        except ValueError as error:
+            raise InputError(
+                f"Cannot join the other hosts ({error}). Outside Slurm and TPU pods, pass "
+                "--coordinator, --processes and --process-id."
+            ) from error
+
+
+def _parser(name: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=f"python -m experiments.{name}",
+        epilog="Change any setting with --config.KEY=VALUE. The same command again resumes.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--config", metavar="[FILE:]PRESET", help=f"default: configs/{name}.py:quick")
+    add("--workdir", type=Path, help="default: a folder in runs/ named after the config")
+    add("--cell", action="append", default=[], help="run only this cell: a name, glob or number")
+    add("--list-cells", action="store_true", help="print the cells' numbers and names, and stop")
+    add("--distributed", action="store_true", help="join the hosts of a Slurm job or a TPU pod")
+    add("--coordinator", metavar="HOST:PORT", help="join other hosts by hand, at this address")
+    add("--processes", type=int, help="with --coordinator: the number of processes")
+    add("--process-id", type=int, help="with --coordinator: this process's number, from 0")
+    return parser
