@@ -41,14 +41,17 @@ def _rough_backwards(x: Array, weights: Array, transposed: Array, from_left: boo
     return exact_product(x, weights, from_left)
 
 
-_rough_backwards.defvjp(
-    lambda x, weights, transposed, left: (exact_product(x, weights, left), transposed),
-    lambda left, transposed, g: (
-        _multiply(g.astype(transposed.dtype), transposed, left, g.dtype),
-        None,
-        None,
-    ),
-)
+def _rough_forward(x: Array, weights: Array, transposed: Array, left: bool) -> tuple[Array, Array]:
+    return exact_product(x, weights, left), transposed
+
+
+def _rough_backward(left: bool, transposed: Array, g: Array) -> tuple[Array, None, None]:
+    result = _multiply(g.astype(transposed.dtype), transposed, left, g.dtype)
+    # XLA would fold a later transpose into the product, and has no bfloat16 kernel for that.
+    return lax.optimization_barrier(result), None, None
+
+
+_rough_backwards.defvjp(_rough_forward, _rough_backward)
 
 
 def transformed_convolution(
