@@ -95,6 +95,8 @@ def begin(method: Method, origin: Any, point: Any, context: Any) -> State:
     def each(value: Any, dtype: Any = np.float32) -> Any:
         return np.full(len(origin), value, dtype)
 
+    # Flat, because XLA's CPU reductions over several short axes are ten times slower.
+    origin, point = origin.reshape(len(origin), -1), point.reshape(len(origin), -1)
     unknown, no = each(-np.inf), each(False, bool)
     momentum = _Momentum(point, point, unknown, unknown, each(0), each(1), no)
     return State(
@@ -210,9 +212,10 @@ def random_starts(
     key_data = np.asarray(jax.random.key_data(key))
 
     def draw(part: slice) -> np.ndarray:
-        chunk = runner.chunk((x[rows[part]], rows[part].astype(np.uint32)))
+        flat = x[rows[part]].reshape(-1, x[0].size)
+        chunk = runner.chunk((flat, rows[part].astype(np.uint32)))
         points = runner.apply(_scattered, norm, chunk, region, key_data)
-        return devices.fetch(points)[: len(rows[part])]
+        return devices.fetch(points)[: len(flat)].reshape(-1, *x.shape[1:])
 
     return np.concatenate(runner.map(draw, slices(len(rows), runner.size)))
 
@@ -236,10 +239,11 @@ def ascend(
             rows = rows[alive]
             chunks = [runner.chunk(_take(state, alive[p])) for p in slices(len(rows), runner.size)]
         if not chunks:
-            return points, scores
-    best, best_score = _joined([(chunk.best, chunk.best_score) for chunk in chunks])
-    points[rows], scores[rows] = best[: len(rows)], best_score[: len(rows)]
-    return points, scores
+            break
+    else:
+        best, best_score = _joined([(chunk.best, chunk.best_score) for chunk in chunks])
+        points[rows], scores[rows] = best[: len(rows)], best_score[: len(rows)]
+    return points.reshape(-1, *runner.program.graph.input.shape[1:]), scores
 
 
 def _run(runner: Runner, method: Method, region: Region, steps: list[Step], chunk: State) -> State:

@@ -229,11 +229,13 @@ def perturb(
     keys = key if is_per_example else jax.random.split(key, len(x))
     start = jax.vmap(lambda origin, key: ascent.scatter(origin, key, norm, region))(x, keys)
     aim = Aim(y, jnp.full(len(x), UNTARGETED), jnp.ones(len(x)))
-    model = tuned(f)
+
+    def model(points: Array) -> Array:
+        return tuned(f)(points.reshape(x.shape))
 
     def step(_: int, state: ascent.State) -> ascent.State:
         return ascent.advance(model, method, state, region, ascent.Step(_pace(steps)))
 
     state = ascent.begin(method, x, start, aim)
     state = jax.lax.fori_loop(0, steps, step, state, unroll=devices.on_cpu())
-    return jax.lax.stop_gradient(state.point)
+    return jax.lax.stop_gradient(state.point).reshape(x.shape)

@@ -66,7 +66,8 @@ class Runner:
     def apply(self, function: Callable, settings: Any, chunk: Any, *shared: Any) -> Any:
         """Return `function(model, settings, chunk, *shared)`, each device working on its rows.
 
-        It is compiled once for each `function` and `settings`, which must be hashable.
+        The model also takes flattened examples. This is compiled once for each `function` and
+        `settings`, which must be hashable.
         """
         return _compiled(function, settings, self.program)(self.weights, chunk, shared)
 
@@ -113,7 +114,10 @@ def _forward(model: Model, _: Any, x: jax.Array) -> jax.Array:
 @functools.lru_cache(maxsize=256)
 def _compiled(function: Callable, settings: Any, program: Program) -> Callable:
     def on_device(weights: Any, chunk: Any, shared: tuple) -> Any:
-        return function(functools.partial(program, weights), settings, chunk, *shared)
+        def model(x: jax.Array) -> jax.Array:
+            return program(weights, x.reshape(program.graph.input.shape))
+
+        return function(model, settings, chunk, *shared)
 
     if jax.device_count() == 1:
         return jax.jit(on_device)

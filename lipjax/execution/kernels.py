@@ -92,6 +92,27 @@ def patch_convolution(x: Array, kernel: Array, axes: Sequence[Axis], product: Pr
     return product(x.reshape(len(matrix), -1).T, matrix, False).reshape(*x.shape[3:], -1)
 
 
+def widening_convolution(x: Array, kernel: Array, axes: Sequence[Axis], product: Product) -> Array:
+    """Convolve few channels into many. XLA does this well, but not the input's derivative."""
+    value = lax.conv_general_dilated(
+        lax.stop_gradient(x),
+        kernel,
+        [axis.stride for axis in axes],
+        [axis.padding for axis in axes],
+        rhs_dilation=[axis.dilation for axis in axes],
+        dimension_numbers=("HWNC", "HWIO", "HWNC"),
+    )
+    return _plus_slope_of(value, patch_convolution(x, lax.stop_gradient(kernel), axes, product))
+
+
+@jax.custom_jvp
+def _plus_slope_of(value: Array, other: Array) -> Array:
+    return value
+
+
+_plus_slope_of.defjvps(lambda slope, *_: slope, lambda slope, *_: slope)
+
+
 def pointwise_convolution(x: Array, kernel: Array, axes: Sequence[Axis], product: Product) -> Array:
     """Convolve with a 1×1 kernel."""
     (x,) = _shifts(_shifts(_padded(x, axes), axes[0], 0)[0], axes[1], 1)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from jax import Array
 
 from lipjax.execution import kernels
-from lipjax.execution.transforms import Axis, Transform, fourier, winograd
+from lipjax.execution.transforms import Axis, Transform, fourier, joint, separable, winograd
 
 Kernel = Callable[[Array, Array, tuple[Axis, Axis], kernels.Product], Array]
 
@@ -16,6 +16,7 @@ Kernel = Callable[[Array, Array, tuple[Axis, Axis], kernels.Product], Array]
 _MOVE = 20  # Writing an element and reading it back.
 _LOAD = 32  # Packing a weight for a matrix product.
 _LANES = 16  # A product with fewer columns than this leaves lanes idle.
+_LONGEST_AXIS = 72  # Past this a transform costs more than it saves.
 _LARGEST_WEIGHTS = 2**25  # Elements of a transformed kernel.
 
 
@@ -72,17 +73,27 @@ def _candidates(
     idle = sum(1 if side >= _LANES else 4 * _LANES / side for side in sides) / len(sides)
     yield terms * pairs * idle, None
     copies = terms * conv.channels * (2 * _MOVE + max(conv.features, _LANES))
-    yield copies + conv.outputs * conv.features * _MOVE, kernels.patch_convolution
-    if direct:
-        return
-    methods = [fourier] if max(axis.size + max(axis.padding) for axis in conv.axes) <= 72 else []
-    if conv.inputs <= 64 and all((a.taps, a.stride, a.dilation) == (3, 1, 1) for a in conv.axes):
-        methods.append(winograd)
-    for method in methods:
-        transform = method(*conv.axes)
+    copies += conv.outputs * conv.features * _MOVE
+    yield copies, kernels.patch_convolution
+    if conv.features >= _LANES > conv.channels:
+        yield (terms * pairs + copies) / 2, kernels.widening_convolution
+    for transform in () if direct else _transforms(conv.axes):
         if len(transform.kernel) * pairs <= _LARGEST_WEIGHTS:
             kernel = functools.partial(kernels.transformed_convolution, transform=transform)
             yield _transformed_work(conv, transform, fixed_weights), kernel
+
+
+@functools.lru_cache(maxsize=256)
+def _transforms(axes: tuple[Axis, Axis]) -> list[Transform]:
+    longest = max(axis.size + max(*axis.padding, 0) for axis in axes)
+    if longest > _LONGEST_AXIS:
+        return []
+    is_3x3 = all((axis.taps, axis.stride, axis.dilation) == (3, 1, 1) for axis in axes)
+    return [
+        combine(*map(algorithm, axes))
+        for algorithm in ([fourier, winograd] if is_3x3 else [fourier])
+        for combine in ([separable, joint] if longest < 10 else [separable])
+    ]
 
 
 def _transformed_work(conv: Convolution, transform: Transform, fixed_weights: bool) -> float:

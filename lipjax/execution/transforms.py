@@ -6,6 +6,7 @@ the channels, and transform back. Far fewer planes are needed than the direct su
 
 import dataclasses
 import functools
+import math
 
 import numpy as np
 
@@ -37,77 +38,56 @@ class Axis:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Algorithm:
+    """A 1-D convolution as `synthesis · ((kernel · taps) ⊙ (analysis · input))`.
+
+    The shapes are (plane, tile, input), (plane, tap) and (output, plane, tile).
+    """
+
+    analysis: np.ndarray
+    kernel: np.ndarray
+    synthesis: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Transform:
-    """Matrices to apply in turn. Each stage is (matrix, number of blocks that it acts on)."""
+    """A 2-D convolution. Each stage is a matrix and the number of blocks that it acts on."""
 
     analysis: tuple[tuple[np.ndarray, int], ...]
     kernel: np.ndarray
     synthesis: tuple[tuple[np.ndarray, int], ...]
-    tiles: int = 1
+    tiles: int
 
 
 @functools.lru_cache(maxsize=256)
-def fourier(rows: Axis, columns: Axis) -> Transform:
-    """Return the real DFT on a torus just large enough that nothing wraps onto the image.
+def fourier(axis: Axis) -> Algorithm:
+    """Return the real DFT on a circle just large enough that nothing wraps onto the input.
 
     A complex product costs three real ones (Gauss): with planes a, b, a + b and p, q, p + q,
     (a + ib)(p + iq) = (1 − i)·ap − (1 + i)·bq + i·(a + b)(p + q).
     """
-    row_in, row_taps, row_out = _waves(rows)
-    column_in, column_taps, column_out = _waves(columns)
-    period = len(row_in)
-    half = np.arange(period // 2 + 1)  # The image is real: the other half is the conjugate.
-    row_out = row_out[half] * np.where(2 * half % period == 0, 1, 2)[:, None]
-
-    def planes(z: np.ndarray) -> np.ndarray:
-        return np.stack([z.real, z.imag, z.real + z.imag], axis=-2)
-
-    first = np.stack([row_in[half].real, row_in[half].imag], axis=1).reshape(-1, rows.size)
-    second = planes(np.hstack([column_in, 1j * column_in])).reshape(-1, 2 * columns.size)
-    taps = np.einsum("ua,vb->uvab", row_taps[half], column_taps)
-    kernel = planes(taps.reshape(*taps.shape[:2], -1)).reshape(-1, rows.taps * columns.taps)
-    third = np.kron(column_out.T, [1 - 1j, -1 - 1j, 1j])
-    fourth = np.stack([row_out.real, -row_out.imag], axis=1).reshape(-1, rows.outputs).T
-    return Transform(
-        analysis=((first, 1), (second, len(half))),
-        kernel=kernel,
-        synthesis=((np.vstack([third.real, third.imag]), len(half)), (fourth, 1)),
-    )
-
-
-def _waves(axis: Axis) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     period = axis.size + max(*axis.padding, 0)
+    analysis, kernel, synthesis = [], [], []
+    for frequency in range(period // 2 + 1):  # The other half are the conjugates.
+        read, taps, written = (
+            np.exp(2j * np.pi * frequency * positions / period)
+            for positions in (-np.arange(axis.size), np.arange(axis.taps) * axis.dilation, axis.starts)
+        )
+        is_real = 2 * frequency % period == 0
+        for part, weight in [(1, 1)] if is_real else [(1, 2 - 2j), (-1j, -2 - 2j), (1 - 1j, 2j)]:
+            analysis.append((part * read).real)
+            kernel.append((part * taps).real)
+            synthesis.append((weight * written).real / period)
+    return Algorithm(np.array(analysis)[:, None], np.array(kernel), np.array(synthesis).T[..., None])
 
-    def wave(positions: np.ndarray) -> np.ndarray:
-        return np.exp(2j * np.pi * np.outer(np.arange(period), positions) / period)
 
-    taps = np.arange(axis.taps) * axis.dilation
-    return wave(-np.arange(axis.size)), wave(taps), wave(axis.starts) / period
-
-
-_POINTS = np.array([0, 1, -1, 0.5, -2])  # And infinity. These keep the rounding error smallest.
+_POINTS = np.array([0, 1, -1, 0.5, -2])  # And infinity. These keep the rounding error small.
 _TILE = 4
 
 
 @functools.lru_cache(maxsize=256)
-def winograd(rows: Axis, columns: Axis) -> Transform:
-    """Return Winograd's F(4×4, 3×3) (Lavin and Gray 2016), for stride and dilation 1.
-
-    All tiles share 36 kernel planes, which suits small maps with many channels.
-    """
-    (row_in, taps, row_out), (column_in, _, column_out) = _toom_cook(rows), _toom_cook(columns)
-    analysis = np.einsum("pti,quj->pqtuij", row_in, column_in)
-    synthesis = np.einsum("ipt,jqu->ijpqtu", row_out, column_out)
-    return Transform(
-        analysis=((analysis.reshape(-1, rows.size * columns.size), 1),),
-        kernel=np.kron(taps, taps),
-        synthesis=((synthesis.reshape(rows.outputs * columns.outputs, -1), 1),),
-        tiles=row_in.shape[1] * column_in.shape[1],
-    )
-
-
-def _toom_cook(axis: Axis) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return (point, tile, input), (point, tap) and (output, point, tile) for one axis."""
+def winograd(axis: Axis) -> Algorithm:
+    """Return Winograd's F(4, 3) (Lavin and Gray 2016), for 3 taps with stride and dilation 1."""
 
     def evaluation(terms: int) -> np.ndarray:
         return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
@@ -117,4 +97,28 @@ def _toom_cook(axis: Axis) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     windows = read[..., None] == np.arange(axis.size)
     analysis = np.einsum("wp,twi->pti", np.linalg.inv(evaluation(width)), windows)
     synthesis = np.einsum("po,ut->uopt", evaluation(_TILE), np.eye(tiles))
-    return analysis, evaluation(3), synthesis.reshape(-1, width, tiles)[: axis.outputs]
+    return Algorithm(analysis, evaluation(3), synthesis.reshape(-1, width, tiles)[: axis.outputs])
+
+
+def separable(rows: Algorithm, columns: Algorithm) -> Transform:
+    """Transform along the columns, then along the rows."""
+    down, across = (a.analysis.reshape(-1, a.analysis.shape[2]) for a in (rows, columns))
+    up, back = (a.synthesis.reshape(len(a.synthesis), -1) for a in (rows, columns))
+    return Transform(
+        analysis=((across, down.shape[1]), (down, 1)),
+        kernel=np.kron(np.repeat(rows.kernel, rows.analysis.shape[1], axis=0), columns.kernel),
+        synthesis=((up, 1), (back, len(up))),
+        tiles=columns.analysis.shape[1],
+    )
+
+
+def joint(rows: Algorithm, columns: Algorithm) -> Transform:
+    """Transform both axes by one matrix: more arithmetic and fewer passes, for small maps."""
+    analysis = np.einsum("pti,quj->pqtuij", rows.analysis, columns.analysis)
+    synthesis = np.einsum("ipt,jqu->ijpqtu", rows.synthesis, columns.synthesis)
+    return Transform(
+        analysis=((analysis.reshape(-1, math.prod(analysis.shape[4:])), 1),),
+        kernel=np.kron(rows.kernel, columns.kernel),
+        synthesis=((synthesis.reshape(math.prod(synthesis.shape[:2]), -1), 1),),
+        tiles=math.prod(analysis.shape[2:4]),
+    )
