@@ -16,7 +16,6 @@ from lipjax.errors import InputError
 from lipjax.importers import fixed_batch, limits, reading, tensors
 from lipjax.importers.program import Program
 
-
 _STATIC = {"static": True}
 
 

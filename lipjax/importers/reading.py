@@ -42,7 +42,7 @@ def parse(path: Path) -> onnx.ModelProto:
         raise InputError("it is not a file" if path.exists() else "there is no such file")
     if path.stat().st_size >= limits.FILE_BYTES:
         raise InputError(
-            f"it is past the limit of {limits.FILE_BYTES:,} bytes. Use external data for its weights"
+            f"it is past the limit of {limits.FILE_BYTES:,} bytes. Use external weights"
         )
     try:
         model = onnx.load_model_from_string(path.read_bytes())
@@ -74,7 +74,7 @@ def _node_count(model: onnx.ModelProto) -> int:
 
 def read(model: onnx.ModelProto, outputs: Sequence[str], folder: Path) -> Contents:
     """Return the part of `model` that computes `outputs`. External weights lie in `folder`."""
-    opset, nodes = _opset(model), needed_nodes(model.graph, outputs)
+    opset, nodes = _opset(model), _needed_nodes(model.graph, outputs)
     _check_support(nodes, opset)
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
     stored |= {node.output[0]: _constant(node) for node in nodes if node.op_type == "Constant"}
@@ -87,11 +87,23 @@ def read(model: onnx.ModelProto, outputs: Sequence[str], folder: Path) -> Conten
         if node.op_type != "Constant"
     ]
     inputs = [value.name for value in model.graph.input if value.name not in stored]
-    program, weights = Program.build(steps, constants, inputs, outputs)
+    program, weights = Program.build(steps, _untiled(constants, steps), inputs, outputs)
     return Contents(program, weights, tensors.external_files(stored.values(), folder))
 
 
-def needed_nodes(graph: onnx.GraphProto, outputs: Sequence[str]) -> list[onnx.NodeProto]:
+def _untiled(constants: dict[str, np.ndarray], steps: Sequence[Step]) -> dict[str, np.ndarray]:
+    """Keep one row of each Gemm bias that is repeated for a fixed batch, as tf2onnx repeats it."""
+    uses = [
+        (name, (step.op, i) == ("Gemm", 2)) for step in steps for i, name in enumerate(step.inputs)
+    ]
+    biases = {name for name, bias in uses if bias} - {name for name, bias in uses if not bias}
+    return {
+        name: a[:1] if name in biases and a.ndim == 2 and (a == a[:1]).all() else a
+        for name, a in constants.items()
+    }
+
+
+def _needed_nodes(graph: onnx.GraphProto, outputs: Sequence[str]) -> list[onnx.NodeProto]:
     """Return the nodes that `outputs` depend on, in order."""
     needed, kept = set(outputs), []
     for node in reversed(graph.node):

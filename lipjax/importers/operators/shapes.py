@@ -148,15 +148,20 @@ def pad(
 ) -> Array:
     one_of("mode", mode, ("constant", "reflect", "edge", "wrap"))
     widths = pad_widths(x, pads, axes)
+    added = [(max(low, 0), max(high, 0)) for low, high in widths]
+    if xp is np:
+        check_shape(n + sum(width) for n, width in zip(x.shape, added, strict=True))
+    if mode != "constant":
+        return xp.pad(_crop(x, widths), added, mode)
+    fill = 0 if value is None else np.asarray(value).item()
+    return _crop(xp.pad(x, added, constant_values=fill), widths)  # It may crop its own padding.
+
+
+def _crop(x: Array, widths: Sequence[tuple[int, int]]) -> Array:
     for axis, (low, high) in enumerate(widths):
         if min(low, high) < 0:
             x = _cut(x, axis, range(max(-low, 0), x.shape[axis] + min(high, 0)))
-    widths = [(max(low, 0), max(high, 0)) for low, high in widths]
-    if xp is np:
-        check_shape(n + sum(width) for n, width in zip(x.shape, widths, strict=True))
-    if mode != "constant":
-        return xp.pad(x, widths, mode)
-    return xp.pad(x, widths, constant_values=0 if value is None else np.asarray(value).item())
+    return x
 
 
 def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
