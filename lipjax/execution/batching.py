@@ -15,7 +15,7 @@ from lipjax.errors import InputError
 from lipjax.execution import devices
 from lipjax.execution.graph import Model, trace
 from lipjax.execution.programs import Program, stage
-from lipjax.execution.tuning import Purpose
+from lipjax.execution.tuning import Purpose, compile_tuned
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -120,10 +120,10 @@ def _compiled(function: Callable, settings: Any, program: Program) -> Callable:
         return function(model, settings, chunk, *shared)
 
     if jax.device_count() == 1:
-        return jax.jit(on_device)
+        return compile_tuned(on_device)
     whole, rows = PartitionSpec(), PartitionSpec(devices.BATCH)
     specs: dict[str, Any] = {"in_specs": (whole, rows, whole), "out_specs": rows}
-    return jax.jit(jax.shard_map(on_device, mesh=devices.mesh(), check_vma=False, **specs))
+    return compile_tuned(jax.shard_map(on_device, mesh=devices.mesh(), check_vma=False, **specs))
 
 
 def _cores() -> int:

@@ -45,7 +45,8 @@ class Node:
 
     def apply(self, *arrays: Any, **changed_params: Any) -> list[Any]:
         """Evaluate the node, with some parameters changed if they are given."""
-        return list(self.function(*arrays, **{**self.params, **changed_params}))
+        with jax.named_scope(self.layer):  # So that a graph traced again keeps its names.
+            return list(self.function(*arrays, **{**self.params, **changed_params}))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -220,7 +221,7 @@ class _Flattener:
             return self._constant(atom.aval, atom.val) if is_literal else values[atom]
 
         for eqn in jaxpr.eqns:
-            name = "/".join(filter(None, [layer, str(eqn.source_info.name_stack)]))
+            name = "/".join(filter(None, [layer, *str(eqn.source_info.name_stack).split("/")]))
             outputs = self._equation(eqn, [read(atom) for atom in eqn.invars], name)
             values.update(zip(eqn.outvars, outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]

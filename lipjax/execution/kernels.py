@@ -85,7 +85,8 @@ def dense_convolution(x: Array, kernel: Array, axes: Sequence[Axis], product: Pr
 
 def patch_convolution(x: Array, kernel: Array, axes: Sequence[Axis], product: Product) -> Array:
     """Convolve an image of few channels by copying out its patches."""
-    x = _padded(x, axes).transpose(3, 0, 1, 2)
+    # The barrier keeps the derivative's sum of shifted copies in a layout that vectorises.
+    x = lax.optimization_barrier(_padded(x, axes).transpose(3, 0, 1, 2))
     for position, axis in enumerate(axes):  # One axis at a time: k + k slices, not k².
         x = jnp.stack(_shifts(x, axis, 2 * position + 1))
     matrix = kernel.transpose(1, 0, 2, 3).reshape(-1, kernel.shape[3])
@@ -94,9 +95,10 @@ def patch_convolution(x: Array, kernel: Array, axes: Sequence[Axis], product: Pr
 
 def widening_convolution(x: Array, kernel: Array, axes: Sequence[Axis], product: Product) -> Array:
     """Convolve few channels into many. XLA does this well, but not the input's derivative."""
+    spare = (0, int(x.shape[3] == 3))  # Four channels are four times faster than three.
     value = lax.conv_general_dilated(
-        lax.stop_gradient(x),
-        kernel,
+        jnp.pad(lax.stop_gradient(x), [(0, 0), (0, 0), (0, 0), spare]),
+        jnp.pad(kernel, [(0, 0), (0, 0), spare, (0, 0)]),
         [axis.stride for axis in axes],
         [axis.padding for axis in axes],
         rhs_dilation=[axis.dilation for axis in axes],
@@ -166,6 +168,7 @@ def _max_pool_forward(x: Array, window: tuple[int, int]) -> tuple[Array, Array]:
 
 
 def _max_pool_backward(window: tuple[int, int], winner: Array, g: Array) -> tuple[Array]:
+    winner, g = lax.optimization_barrier((winner, g))  # Or XLA finds them again for each corner.
     index = np.arange(math.prod(window), dtype=np.int8).reshape(window[0], 1, window[1], 1)
     spread = jnp.where(
         winner[:, None, :, None] == index, g.reshape(winner.shape)[:, None, :, None], 0

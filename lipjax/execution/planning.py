@@ -75,7 +75,7 @@ def _candidates(
     copies = terms * conv.channels * (2 * _MOVE + max(conv.features, _LANES))
     copies += conv.outputs * conv.features * _MOVE
     yield copies, kernels.patch_convolution
-    if conv.features >= _LANES > conv.channels:
+    if conv.features >= 2 * _LANES and conv.channels < _LANES:
         yield (terms * pairs + copies) / 2, kernels.widening_convolution
     for transform in () if direct else _transforms(conv.axes):
         if len(transform.kernel) * pairs <= _LARGEST_WEIGHTS:

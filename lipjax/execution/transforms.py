@@ -71,14 +71,20 @@ def fourier(axis: Axis) -> Algorithm:
     for frequency in range(period // 2 + 1):  # The other half are the conjugates.
         read, taps, written = (
             np.exp(2j * np.pi * frequency * positions / period)
-            for positions in (-np.arange(axis.size), np.arange(axis.taps) * axis.dilation, axis.starts)
+            for positions in (
+                -np.arange(axis.size),
+                np.arange(axis.taps) * axis.dilation,
+                axis.starts,
+            )
         )
         is_real = 2 * frequency % period == 0
         for part, weight in [(1, 1)] if is_real else [(1, 2 - 2j), (-1j, -2 - 2j), (1 - 1j, 2j)]:
             analysis.append((part * read).real)
             kernel.append((part * taps).real)
             synthesis.append((weight * written).real / period)
-    return Algorithm(np.array(analysis)[:, None], np.array(kernel), np.array(synthesis).T[..., None])
+    return Algorithm(
+        np.array(analysis)[:, None], np.array(kernel), np.array(synthesis).T[..., None]
+    )
 
 
 _POINTS = np.array([0, 1, -1, 0.5, -2])  # And infinity. These keep the rounding error small.

@@ -42,6 +42,16 @@ def tuned(f: Model) -> Model:
     return lambda x: evaluate(trace(f, x.shape, x.dtype, keep_derivatives=True), x)
 
 
+def compile_tuned(function: Callable, **options: Any) -> Any:
+    """Return `jax.jit(function)`, with the compiler settings that the tuned kernels like best."""
+    # By default XLA drops optimisation barriers before it fuses loops, and uses 256-bit vectors.
+    settings = {
+        "xla_disable_hlo_passes": "cse_barrier_expander",
+        "xla_cpu_prefer_vector_width": 512,
+    }
+    return jax.jit(function, compiler_options=settings if devices.on_cpu() else None, **options)
+
+
 def evaluate(graph: Graph, x: Array, purpose: Purpose = Purpose.TRAINING) -> Array:
     """Evaluate `graph` at `x` with the fastest kernels that `purpose` allows."""
     evaluation = _Evaluation(graph, x, purpose)
