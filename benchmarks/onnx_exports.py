@@ -161,7 +161,13 @@ def keras_models() -> dict[str, Any]:
         x = unit(chain(x, layers.Rescaling(2.0, -1.0), layers.Flatten()), layers.Dense(16))
         # tf2onnx writes the exact GELU with Erfc, which is no ONNX operator.
         gelu = functools.partial(keras.activations.gelu, approximate=True)
-        return chain(x, *(layers.Dense(8, act) for act in [gelu, "silu", "selu", "tanh"]))
+        return chain(
+            x,
+            *(
+                layers.Dense(8, act, bias_initializer="random_normal")
+                for act in [gelu, "silu", "selu", "tanh"]
+            ),
+        )
 
     def vgg(x: Any) -> Any:
         x = chain(x, layers.Conv2D(4, 3, padding="same", activation="relu"), layers.MaxPool2D())

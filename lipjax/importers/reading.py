@@ -87,20 +87,8 @@ def read(model: onnx.ModelProto, outputs: Sequence[str], folder: Path) -> Conten
         if node.op_type != "Constant"
     ]
     inputs = [value.name for value in model.graph.input if value.name not in stored]
-    program, weights = Program.build(steps, _untiled(constants, steps), inputs, outputs)
+    program, weights = Program.build(steps, constants, inputs, outputs)
     return Contents(program, weights, tensors.external_files(stored.values(), folder))
-
-
-def _untiled(constants: dict[str, np.ndarray], steps: Sequence[Step]) -> dict[str, np.ndarray]:
-    """Keep one row of each Gemm bias that is repeated for a fixed batch, as tf2onnx repeats it."""
-    uses = [
-        (name, (step.op, i) == ("Gemm", 2)) for step in steps for i, name in enumerate(step.inputs)
-    ]
-    biases = {name for name, bias in uses if bias} - {name for name, bias in uses if not bias}
-    return {
-        name: a[:1] if name in biases and a.ndim == 2 and (a == a[:1]).all() else a
-        for name, a in constants.items()
-    }
 
 
 def _needed_nodes(graph: onnx.GraphProto, outputs: Sequence[str]) -> list[onnx.NodeProto]:

@@ -140,16 +140,11 @@ def test_expand_and_open_slices_follow_the_batch(tmp_path, batch):
     np.testing.assert_array_equal(load_onnx(save(tmp_path, model))(x), x[:, 1:2] * x)
 
 
-def test_a_bias_repeated_for_a_fixed_batch(tmp_path):
-    def model(bias):
-        return save(tmp_path, build("y = Gemm(x, w, b)", (2, 4), w=(4, 3), b=np.float32(bias)))
-
-    path = model([[1, 2, 3], [1, 2, 3]])
+def test_a_residual_branch_fused_into_gemm(tmp_path):
+    path = save(tmp_path, build("y = Gemm<beta=0.5>(x, w, x)", (2, 4), w=(4, 4)))
     f = load_onnx(path)
     x = inputs_for(f, 5)
     np.testing.assert_allclose(f(x), reference(path, x), atol=1e-6)
-    with pytest.raises(InputError, match="works across the first axis"):
-        load_onnx(model([[1, 2, 3], [1, 2, 4]]))
 
 
 def test_a_vector_input_is_one_example(tmp_path):

@@ -71,9 +71,10 @@ def matmul(call: Call) -> bool:
 
 
 def gemm(call: Call) -> bool:
-    bias = call.named["c"]
-    shared_bias = np.ndim(bias) < call.inputs[0].ndim or bias.shape[0] == 1
-    return matmul(call) and shared_bias and not call.named["transA"]
+    # The third input is added to the product: a bias, or from tf2onnx a residual branch too.
+    product = Call(call.inputs[:2], call.varies[:2], call.named)
+    addition = Call(call.inputs[::2], call.varies[::2], call.named)
+    return call.varies[0] and matmul(product) and broadcast(addition) and not call.named["transA"]
 
 
 def transpose(call: Call) -> bool:
