@@ -9,7 +9,7 @@ from experiments.launcher import preset_config
 
 DEFAULTS = {
     "seed": 0,
-    "seeds": 2,
+    "seeds": 3,
     "dataset": "cifar10",
     "train_examples": 0,  # All that are not held out.
     "validation": 2000,
@@ -17,12 +17,12 @@ DEFAULTS = {
     "examples": 1000,
     "families": ("cnn",),
     "cnn": {
-        "channels": ((16,), (16, 32, 64), (24, 48, 64, 128)),
+        "channels": ((16,), (24, 48, 64), (24, 48, 64, 128)),
         "hidden": ((64,), (128,), (128,)),
         "kernel_size": 3,
         "mean": 0.47,
         "std": 0.25,
-        "epochs": (3, 6, 7),
+        "epochs": (3, 5, 5),
         "batch_size": 128,
         "learning_rate": 3e-3,
         "one_cycle": True,
@@ -35,7 +35,7 @@ DEFAULTS = {
     "fgsm": {"eps": 0.1},
     "pgd": {"eps": 0.01, "steps": 10, "step_size": 0.0025},
     "pgd_wide": {"eps": 0.1, "steps": 20, "step_size": 0.01},
-    "auto": {"eps": 0.01, "steps": 20},
+    "auto": {"eps": 0.01, "steps": 100},
 }
 
 PRESETS = {
@@ -48,7 +48,7 @@ PRESETS = {
         "cnn.hidden": ((32,), (64,), (64,)),
         "cnn.epochs": (3,),
         "cnn.learning_rate": 5e-3,
-        "auto.steps": 10,
+        "auto.steps": 20,
     },
     "cpu": {},
     "paper": {
@@ -63,7 +63,6 @@ PRESETS = {
         "cnn.flip": False,
         "pgd.steps": 40,
         "pgd_wide.steps": 40,
-        "auto.steps": 100,
     },
 }
 

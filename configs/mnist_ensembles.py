@@ -21,18 +21,18 @@ DEFAULTS = {
     "fnn": {
         **_TRAINING,
         "hidden": ((256,), (256, 128, 64), (256, 128, 64, 64)),
-        "epochs": (8,),
+        "epochs": (12,),
         "learning_rate": 3e-3,
     },
     "cnn": {
         **_TRAINING,
         "channels": ((16,), (16, 32), (16, 32, 64)),
         "hidden": ((), (64,), (64,)),
-        "kernel_size": 3,
+        "kernel_size": 5,
         "mean": 0.0,
         "std": 1.0,
-        "epochs": (3,),
-        "learning_rate": 8e-3,
+        "epochs": (4,),
+        "learning_rate": 4e-3,
     },
     "meta": {"hidden": (), "epochs": 20},
     "adversarial": {"members": False, "meta": False, "eps": 0.1, "steps": 7},
@@ -40,7 +40,7 @@ DEFAULTS = {
     "fgsm": {"eps": 0.1},
     "pgd": {"eps": 0.01, "steps": 10, "step_size": 0.0025},
     "pgd_wide": {"eps": 0.1, "steps": 20, "step_size": 0.01},
-    "auto": {"eps": 0.1, "steps": 20},
+    "auto": {"eps": 0.1, "steps": 100},
 }
 
 PRESETS = {
@@ -54,8 +54,9 @@ PRESETS = {
         "fnn.learning_rate": 8e-3,
         "cnn.channels": ((8,), (8, 16), (8, 16, 16)),
         "cnn.hidden": ((), (32,), (32,)),
-        "cnn.learning_rate": 1.5e-2,
-        "auto.steps": 10,
+        "cnn.epochs": (3,),
+        "cnn.learning_rate": 1e-2,
+        "auto.steps": 20,
     },
     "cpu": {},
     "paper": {
@@ -72,7 +73,6 @@ PRESETS = {
         "cnn.one_cycle": False,
         "pgd.steps": 40,
         "pgd_wide.steps": 40,
-        "auto.steps": 100,
     },
 }
 

@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import fnmatch
 import importlib.metadata
-import os
 import platform
 import sys
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ import jax
 from ml_collections import ConfigDict
 
 import lipjax
-from experiments.launcher import records, reports, settings
+from experiments.launcher import process, records, reports, settings
 from experiments.launcher.cells import Cell, Cells
 from experiments.launcher.reports import Report
 from lipjax.checks import check_count
@@ -56,7 +55,7 @@ def launch(experiment: Experiment, argv: Sequence[str] | None = None) -> None:
             for index, cell in enumerate(all_cells(experiment, config, workdir)):
                 print(index, cell.label)
             return
-        _set_up_jax(options)
+        _set_up_process(options)
         run(experiment, config, workdir.expanduser(), options.cell)
     except (LipjaxError, OSError) as error:
         sys.exit(f"error: {error}")
@@ -140,20 +139,11 @@ def _say(message: str) -> None:
         print(message, file=sys.stderr, flush=True)
 
 
-def _set_up_jax(options: argparse.Namespace) -> None:
-    """Change JAX's global settings, which a program may and the library never does."""
-    if not jax.config.jax_compilation_cache_dir:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "lipjax" / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+def _set_up_process(options: argparse.Namespace) -> None:
+    process.keep_freed_memory()
+    process.cache_compilations()
     if options.distributed or options.coordinator:
-        try:
-            jax.distributed.initialize(options.coordinator, options.processes, options.process_id)
-        except ValueError as error:
-            raise InputError(
-                f"Cannot join the other hosts ({error}). Outside Slurm and TPU pods, pass "
-                "--coordinator, --processes and --process-id."
-            ) from error
+        process.join_hosts(options.coordinator, options.processes, options.process_id)
 
 
 def _parser(name: str) -> argparse.ArgumentParser:

@@ -18,7 +18,7 @@ from jax import Array
 from jax.experimental import multihost_utils
 from tqdm import tqdm
 
-from lipjax.checks import check_count, check_inputs, check_labels
+from lipjax.checks import Clip, check_count, check_inputs, check_labels
 from lipjax.datasets.splits import Split, unit_range
 from lipjax.errors import InputError, TrainingError
 from lipjax.execution import devices
@@ -88,7 +88,7 @@ def train(
     epochs, batch_size = check_count("epochs", epochs), check_count("batch_size", batch_size)
     rate = _check_rate(optimizer, learning_rate, schedule)
     key = as_key(0 if key is None else key)
-    values, scale, y = _examples(x, y)
+    values, scale, y = _examples(x, y, getattr(objective, "clip", None))
     resumable = {"initial model": model}
     model = _starting_model(model, values.shape[1:], key)
     data = Data(values, scale, check_labels(y, len(values), _classes(model)))
@@ -151,6 +151,8 @@ class _Record:
         path = os.path.expanduser(path)
         prints = {name: fingerprint(value) for name, value in settings.items()}
         saved = checkpoints.read(path) if os.path.exists(path) else None
+        if jax.process_count() > 1 and np.ptp(multihost_utils.process_allgather(int(bool(saved)))):
+            raise InputError(f"Only some hosts see '{path}'. Put it on a shared file system.")
         if saved:
             theirs = saved.header.get("run", {}).get("settings", {})
             if changed := [name for name in prints if theirs.get(name) != prints[name]]:
@@ -193,14 +195,15 @@ def _check_rate(optimizer: Any, rate: float | None, schedule: Any) -> float:
     return 2e-3 if rate is None else float(rate)
 
 
-def _examples(x: Any, y: Any) -> tuple[Any, Any, Any]:
+def _examples(x: Any, y: Any, clip: Clip) -> tuple[Any, Any, Any]:
     """Return the inputs as values and a divisor (bytes and 255, if that is exact), and labels."""
     if isinstance(x, Split) == (y is not None):
         raise InputError("Pass inputs x with labels y, or a lipjax.datasets.Split and no y.")
     if isinstance(x, Split):
-        check_inputs(x[:1].images)
+        extremes = [x.pixels.min(), x.pixels.max()] if len(x) else []
+        check_inputs(unit_range(np.array([extremes])), clip)
         return x.pixels, np.float32(255), x.labels
-    x = check_inputs(x).astype(np.float32, copy=False)
+    x = check_inputs(x, clip).astype(np.float32, copy=False)
     pixels = np.empty(x.shape, np.uint8)
     rows = max(1, _VALUES_PER_BLOCK // x[0].size)
     for first in range(0, len(x), rows):

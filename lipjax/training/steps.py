@@ -14,7 +14,9 @@ from jax.sharding import PartitionSpec
 
 from lipjax.errors import InputError
 from lipjax.execution import devices, tuned
+from lipjax.execution.tuning import compile_tuned
 from lipjax.models import Network
+from lipjax.training.fingerprints import fingerprint
 from lipjax.training.objectives import Objective, Step
 
 
@@ -83,9 +85,15 @@ def separate(recipe: Recipe) -> tuple[Structure, list[Any]]:
     return structure, numbers
 
 
-@functools.lru_cache(maxsize=64)
 def compiled(structure: Structure) -> tuple[Callable[..., State], Callable[..., State]]:
     """Return `start(params, numbers, data)` and `advance(state, numbers, data, batches)`."""
+    # A function stays equal to itself when a variable that it reads changes; its code does not.
+    blank = structure.fill([1.0] * len(structure.fixed))
+    return _compiled(structure, fingerprint(blank))
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(structure: Structure, _: str) -> tuple[Callable[..., State], Callable[..., State]]:
     everywhere = devices.replicated_sharding()
 
     def start(params: Any, numbers: list[Any], data: Data) -> State:
@@ -96,7 +104,7 @@ def compiled(structure: Structure) -> tuple[Callable[..., State], Callable[..., 
 
     return (
         jax.jit(start, out_shardings=everywhere),
-        jax.jit(advance, out_shardings=everywhere, donate_argnums=0),
+        compile_tuned(advance, out_shardings=everywhere, donate_argnums=0),
     )
 
 

@@ -25,7 +25,7 @@ def get_config(preset):
 def toy(tmp_path, monkeypatch):
     """A function that runs the command line, with `.calls`: the work that was really done."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(main, "_set_up_jax", lambda options: None)
+    monkeypatch.setattr(main, "_set_up_process", lambda options: None)
     (tmp_path / "toy.py").write_text(CONFIG)
 
     def make(cell):

@@ -1,0 +1,64 @@
+"""Training in real processes: killed, on several devices, and on two hosts over loopback."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import toy_training
+from toy_training import full_run, same_weights
+
+import lipjax
+
+
+@contextlib.contextmanager
+def started(*arguments, devices=1):
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    command = [sys.executable, toy_training.__file__, *map(str, arguments)]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def assert_close_to_one_device(path):
+    for ours, theirs in zip(
+        *map(jax.tree.leaves, (full_run(None), lipjax.load(path))), strict=True
+    ):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
+    path = tmp_path / "run.safetensors"
+    with started(path, 150) as process:
+        assert process.stdout.readline()
+    assert not lipjax.training.checkpoints.read(path).header["run"]["finished"]
+    resumed, unbroken = full_run(path, epochs=150), full_run(None, epochs=150)
+    if jax.default_backend() == "cpu":
+        assert same_weights(resumed, unbroken)
+    np.testing.assert_allclose(
+        *(f(toy_training.blobs()[0]) for f in (resumed, unbroken)), atol=1e-2
+    )
+
+
+def test_three_devices_equal_one(tmp_path):
+    with started(tmp_path / "run.safetensors", 4, devices=3) as process:
+        assert process.wait(timeout=240) == 0
+    assert_close_to_one_device(tmp_path / "run.safetensors")
+
+
+def test_two_hosts_equal_one_and_only_the_first_writes(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    with (
+        started(tmp_path / "first.safetensors", 4, address, 0) as first,
+        started(tmp_path / "second.safetensors", 4, address, 1) as second,
+    ):
+        assert (first.wait(timeout=240), second.wait(timeout=240)) == (0, 0)
+    assert [path.name for path in tmp_path.iterdir()] == ["first.safetensors"]
+    assert_close_to_one_device(tmp_path / "first.safetensors")
