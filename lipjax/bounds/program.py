@@ -1,0 +1,122 @@
+"""From a model to its steps, with the check that it treats each example alone."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from lipjax.bounds.folding import fold
+from lipjax.bounds.rules import translate
+from lipjax.bounds.steps import Activation, Grouped, Mask, Move, Pool, Step, in_order, needs
+from lipjax.bounds.terms import Constant, Term, simplify
+from lipjax.errors import InputError, UnsupportedOperationError
+from lipjax.execution.graph import Graph, Model, trace
+
+BATCH = 2
+"""The smallest batch in which examples can be seen to mix."""
+
+_REMEDY = "Each example must be treated alone: use batch norm's running statistics."
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A model's steps on `BATCH` examples, from the input to the output."""
+
+    steps: tuple[Step, ...]
+
+    @property
+    def outputs(self) -> int:
+        """The size of one example's output."""
+        return self.steps[-1].size // BATCH
+
+    @property
+    def is_affine(self) -> bool:
+        return not any(
+            isinstance(step, Activation | Grouped) or (isinstance(step, Pool) and not step.sums)
+            for step in self.steps
+        )
+
+    @property
+    def everything(self) -> Mask:
+        return np.ones(self.steps[-1].size, bool)
+
+
+def trace_model(f: Model, x: Any, batch: int = BATCH) -> Graph:
+    """Trace `f` on `batch` examples like those of `x`."""
+    x = x if hasattr(x, "dtype") else np.asarray(x)
+    if len(x.shape) < 2 or 0 in x.shape[1:] or not jnp.issubdtype(x.dtype, jnp.floating):
+        raise InputError(
+            f"x must be a batch of floats, of shape (examples, ...), but is {x.dtype} of shape "
+            f"{x.shape}. Pass x[None] for one example, and convert integer images to floats."
+        )
+    return trace(f, (batch, *x.shape[1:]), x.dtype)
+
+
+def read_graph(graph: Graph, *, products: bool = True, larger: Graph | None = None) -> Program:
+    """Translate a model's graph into steps, or raise if it cannot be bounded.
+
+    Args:
+      graph: the model on `BATCH` examples.
+      products: whether to multiply neighbouring linear steps out.
+      larger: the model on more examples, to check that it does the same to each.
+    """
+    terms, output = simplify(graph)
+    if output.shape[:1] != (BATCH,) or 0 in output.shape:
+        op, layer = (output.op, output.layer) if isinstance(output, Term) else ("constant", "")
+        raise UnsupportedOperationError(
+            op,
+            layer,
+            f"For a batch of {BATCH} examples the model returns shape {output.shape}. It must "
+            "return one row for each, and not mix the examples of a batch.",
+        )
+    last = translate(terms, output)
+    _check_separate(in_order(last))
+    if larger is not None:
+        _check_same(terms, simplify(larger)[0])
+    return Program(tuple(in_order(fold(last, products=products))))
+
+
+def read_model(f: Model, x: Any, *, products: bool = True) -> Program:
+    """Translate `f`, with every check that a proof needs."""
+    return read_graph(trace_model(f, x), products=products, larger=trace_model(f, x, BATCH + 1))
+
+
+def _check_separate(steps: Sequence[Step]) -> None:
+    def example(step: Step, i: int) -> Mask:
+        return np.repeat(np.arange(BATCH) == i, step.size // BATCH)
+
+    first, second = (needs(steps, example(steps[-1], i)) for i in range(BATCH))
+    crossed = [
+        need.get(steps[0], False) & example(steps[0], i) for i, need in enumerate([second, first])
+    ]
+    if not np.any(crossed):
+        return
+
+    def is_shared(step: Step) -> bool:
+        return bool(np.any(first.get(step, False) & second.get(step, False)))
+
+    # Blame the first step whose result both examples no longer share.
+    suspects = [s for s in steps if any(map(is_shared, s.operands)) and not is_shared(s)]
+    moves = [step for step in steps if isinstance(step, Move)]
+    culprit = (suspects or moves or [steps[-1]])[0]
+    reason = f"It mixes the examples of a batch. {_REMEDY}"
+    raise UnsupportedOperationError(culprit.operation, culprit.layer, reason)
+
+
+def _check_same(terms: Sequence[Term], others: Sequence[Term]) -> None:
+    """Refuse a model whose arithmetic differs for a larger batch, as x / len(x) does."""
+
+    def summary(term: Term) -> tuple[Any, ...]:
+        values = term.node.inputs if term.node else ()
+        return term.op, *(
+            str(arg.extremes)  # As text, NaN equals itself.
+            for arg, value in zip(term.args, values, strict=False)
+            if isinstance(arg, Constant) and jnp.issubdtype(value.dtype, jnp.floating)
+        )
+
+    seen = set(map(summary, terms))
+    for term in others:
+        if summary(term) not in seen:
+            raise term.refusal(f"It changes with the size of the batch. {_REMEDY}")
