@@ -13,7 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy._core._multiarray_umath import __cpu_features__
 
+from lipjax.execution import devices
 from lipjax.execution.transforms import Axis, Transform
 
 Product = Callable[[Array, Array, bool], Array]
@@ -36,6 +38,32 @@ def _multiply(x: Array, weights: Array, from_left: bool, dtype: np.dtype) -> Arr
     return jnp.matmul(*operands, preferred_element_type=dtype)
 
 
+def _multiply_roughly(x: Array, weights: Array, from_left: bool) -> Array:
+    def settled(array: Array) -> Array:
+        """XLA has bfloat16 kernels for row-major arrays only: keep transposes from folding in."""
+        return lax.optimization_barrier(array.ravel()).reshape(array.shape)
+
+    operands = (settled(array.astype(jnp.bfloat16)) for array in (x, weights))
+    return lax.optimization_barrier(_multiply(*operands, from_left, x.dtype))
+
+
+def has_fast_bfloat16() -> bool:
+    """Say whether this CPU multiplies bfloat16 faster than float32."""
+    return devices.on_cpu() and __cpu_features__.get("AVX512BF16", False)
+
+
+@jax.custom_vjp
+def rough_matmul(a: Array, b: Array) -> Array:
+    """Multiply two matrices in bfloat16 where that is faster, derivatives included."""
+    return _multiply_roughly(a, b, False) if has_fast_bfloat16() else a @ b
+
+
+rough_matmul.defvjp(
+    lambda a, b: (rough_matmul(a, b), (a, b)),
+    lambda saved, g: (rough_matmul(g, saved[1].T), rough_matmul(saved[0].T, g)),
+)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def _rough_backwards(x: Array, weights: Array, transposed: Array, from_left: bool) -> Array:
     return exact_product(x, weights, from_left)
@@ -47,8 +75,7 @@ def _rough_forward(x: Array, weights: Array, transposed: Array, left: bool) -> t
 
 def _rough_backward(left: bool, transposed: Array, g: Array) -> tuple[Array, None, None]:
     result = _multiply(g.astype(transposed.dtype), transposed, left, g.dtype)
-    # XLA would fold a later transpose into the product, and has no bfloat16 kernel for that.
-    return lax.optimization_barrier(result), None, None
+    return lax.optimization_barrier(result), None, None  # See `_multiply_roughly`.
 
 
 _rough_backwards.defvjp(_rough_forward, _rough_backward)

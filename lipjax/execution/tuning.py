@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from numpy._core._multiarray_umath import __cpu_features__
 
 from lipjax.execution import devices, kernels, planning
 from lipjax.execution.graph import Graph, Model, Node, Value, primal, trace
@@ -24,14 +23,16 @@ class Purpose(enum.Enum):
 
     VERDICT = "the same sums as the model's, at full precision"
     TRAINING = "the same values and derivatives, up to float32 rounding"
+    ROUGH_TRAINING = "as for training, but wide dense layers in bfloat16 where that is faster"
     SEARCH = "the same values; the input's derivative only, in bfloat16 where that is faster"
 
 
-def tuned(f: Model) -> Model:
+def tuned(f: Model, *, bfloat16: bool = False) -> Model:
     """Return `f` with kernels that avoid the cliffs of XLA's CPU back end.
 
     Values and reverse-mode derivatives are `f`'s, up to rounding. Call it under `jax.jit`.
-    On an accelerator, where the native kernels are right, this is `f` itself.
+    On an accelerator, where the native kernels are right, this is `f` itself. With `bfloat16`,
+    which is for training only, wide dense layers run in that type on CPUs that have it.
 
     >>> f = lambda x: lax.conv(x, jnp.ones((1, 1, 3, 3)), (1, 1), "SAME")
     >>> jax.jit(tuned(f))(jnp.ones((1, 1, 2, 2))).tolist()
@@ -39,7 +40,8 @@ def tuned(f: Model) -> Model:
     """
     if not devices.on_cpu():
         return f
-    return lambda x: evaluate(trace(f, x.shape, x.dtype, keep_derivatives=True), x)
+    purpose = Purpose.ROUGH_TRAINING if bfloat16 else Purpose.TRAINING
+    return lambda x: evaluate(trace(f, x.shape, x.dtype, keep_derivatives=True), x, purpose)
 
 
 def compile_tuned(function: Callable, **options: Any) -> Any:
@@ -52,7 +54,7 @@ def compile_tuned(function: Callable, **options: Any) -> Any:
     return jax.jit(function, compiler_options=settings if devices.on_cpu() else None, **options)
 
 
-def evaluate(graph: Graph, x: Array, purpose: Purpose = Purpose.TRAINING) -> Array:
+def evaluate(graph: Graph, x: Array, purpose: Purpose) -> Array:
     """Evaluate `graph` at `x` with the fastest kernels that `purpose` allows."""
     evaluation = _Evaluation(graph, x, purpose)
     for node in graph.nodes:
@@ -71,7 +73,7 @@ class _Evaluation:
         self.graph, self.purpose = graph, purpose
         self.arrays: dict[Value, Any] = {**graph.constants, graph.input: x}
         self.laid_out: dict[Value, tuple[tuple[int, ...], Array]] = {}
-        is_rough = purpose is Purpose.SEARCH and __cpu_features__.get("AVX512BF16")
+        is_rough = purpose is Purpose.SEARCH and kernels.has_fast_bfloat16()
         self.product = kernels.search_product if is_rough else kernels.exact_product
 
     def run(self, node: Node) -> None:
@@ -125,7 +127,7 @@ class _Evaluation:
         best = planning.fastest(
             conv,
             direct=self.purpose is Purpose.VERDICT,
-            fixed_weights=self.purpose is not Purpose.TRAINING,
+            fixed_weights=self.purpose in (Purpose.VERDICT, Purpose.SEARCH),
         )
         if best is None or not all(image.shape + weights.shape):
             return False
@@ -135,12 +137,16 @@ class _Evaluation:
         x, weights = node.inputs
         (left, right), batches = node.params["dimension_numbers"]
         is_layer = weights.ndim == 2 and tuple(left) == (x.ndim - 1,) and not batches[0]
-        if self.product is kernels.exact_product or not is_layer or weights in self.graph.varying:
-            return False
-        if min(weights.shape) < _ROUGH_WIDTH:
+        if not is_layer or weights in self.graph.varying or min(weights.shape) < _ROUGH_WIDTH:
             return False
         matrix = jnp.moveaxis(self.arrays[weights], right[0], 0)
-        result = self.product(self.arrays[x].reshape(-1, len(matrix)), matrix, False)
+        rows = self.arrays[x].reshape(-1, len(matrix))
+        if self.purpose is Purpose.ROUGH_TRAINING:
+            result = kernels.rough_matmul(rows, matrix)
+        elif self.product is kernels.search_product:
+            result = self.product(rows, matrix, False)
+        else:
+            return False
         self.arrays[node.outputs[0]] = result.reshape(node.outputs[0].shape)
         return True
 
