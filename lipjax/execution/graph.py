@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from lipjax.errors import InputError
+from lipjax.errors import InputError, LipjaxError
 
 Model = Callable[[Any], Any]
 """Any JAX function of a batch, `f(x) -> (n, ...)`."""
@@ -123,7 +123,16 @@ def trace(f: Model, shape: Sequence[int], dtype: Any, *, keep_derivatives: bool 
         )
     source = Value(tuple(shape), jax.dtypes.canonicalize_dtype(dtype))
     flat = _Flattener(keep_derivatives)
-    outputs = flat.splice(f, [source], "")
+    try:
+        outputs = flat.splice(f, [source], "")
+    except LipjaxError:
+        raise
+    except Exception as error:  # The model is the user's code, and may raise anything.
+        raise InputError(
+            f"The model fails on examples of shape {source.shape[1:]} and type {source.dtype} "
+            f"({type(error).__name__}: {str(error).partition(chr(10))[0]}). It must be a JAX "
+            "function that takes a batch of any length, shaped as x is."
+        ) from error
     if len(outputs) != 1:
         raise InputError(
             f"The model must return one array, but returns {len(outputs)}. "

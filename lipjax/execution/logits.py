@@ -66,17 +66,23 @@ def _squashed(graph: Graph, value: Value, rows: tuple[int, int]) -> Value | None
 def _softmax_input(graph: Graph, value: Value, rows: tuple[int, int]) -> Value | None:
     node = _made_by(graph, value, "div")
     exp = node and _made_by(graph, node.inputs[0], "exp")
-    if node and exp and _reduced(graph, node.inputs[1], "reduce_sum", rows) is node.inputs[0]:
+    if node and exp and _summed_exponents(graph, node.inputs[1], rows) is exp.inputs[0]:
         return _unshifted(graph, exp.inputs[0], rows)
     return None
 
 
+def _summed_exponents(graph: Graph, value: Value, rows: tuple[int, int]) -> Value | None:
+    """Return z, if `value` is each example's sum of exp(z)."""
+    terms = _reduced(graph, value, "reduce_sum", rows)
+    exp = terms and _made_by(graph, terms, "exp")
+    return exp.inputs[0] if exp else None
+
+
 def _is_log_sum_exp(graph: Graph, difference: Node, rows: tuple[int, int]) -> bool:
     log = _made_by(graph, _unreshaped(graph, difference.inputs[1]), "log")
-    summed = log and _is_column(difference.inputs[1], rows) and log.inputs[0]
-    terms = summed and _reduced(graph, summed, "reduce_sum", rows)
-    exp = terms and _made_by(graph, terms, "exp")
-    return bool(exp and exp.inputs[0] is difference.inputs[0])
+    if log is None or not _is_column(difference.inputs[1], rows):
+        return False
+    return _summed_exponents(graph, log.inputs[0], rows) is difference.inputs[0]
 
 
 def _unshifted(graph: Graph, value: Value, rows: tuple[int, int]) -> Value:
