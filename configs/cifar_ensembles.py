@@ -9,7 +9,7 @@ from experiments.launcher import preset_config
 
 DEFAULTS = {
     "seed": 0,
-    "seeds": 3,
+    "seeds": 2,
     "dataset": "cifar10",
     "train_examples": 0,  # All that are not held out.
     "validation": 2000,

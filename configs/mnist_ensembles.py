@@ -16,7 +16,7 @@ DEFAULTS = {
     "train_examples": 0,  # All that are not held out.
     "validation": 5000,
     "score_on": "test",
-    "examples": 1000,
+    "examples": 500,
     "families": ("fnn", "cnn"),
     "fnn": {
         **_TRAINING,
@@ -26,7 +26,7 @@ DEFAULTS = {
     },
     "cnn": {
         **_TRAINING,
-        "channels": ((16,), (16, 32), (16, 32, 64)),
+        "channels": ((8,), (16, 32), (16, 32, 32)),
         "hidden": ((), (64,), (64,)),
         "kernel_size": 5,
         "mean": 0.0,
@@ -40,7 +40,7 @@ DEFAULTS = {
     "fgsm": {"eps": 0.1},
     "pgd": {"eps": 0.01, "steps": 10, "step_size": 0.0025},
     "pgd_wide": {"eps": 0.1, "steps": 20, "step_size": 0.01},
-    "auto": {"eps": 0.1, "steps": 100},
+    "auto": {"eps": 0.1, "steps": 30, "targets": 3},
 }
 
 PRESETS = {
@@ -48,7 +48,7 @@ PRESETS = {
         "seeds": 1,
         "dataset": "mnist-sample",
         "validation": 1000,
-        "examples": 200,
+        "examples": 100,
         "fnn.hidden": ((64,), (64, 64, 32), (64, 64, 32, 32)),
         "fnn.epochs": (5,),
         "fnn.learning_rate": 8e-3,
@@ -56,7 +56,9 @@ PRESETS = {
         "cnn.hidden": ((), (32,), (32,)),
         "cnn.epochs": (3,),
         "cnn.learning_rate": 1e-2,
-        "auto.steps": 20,
+        "cnn.kernel_size": 3,
+        "auto.steps": 15,
+        "auto.targets": 2,
     },
     "cpu": {},
     "paper": {
@@ -73,6 +75,8 @@ PRESETS = {
         "cnn.one_cycle": False,
         "pgd.steps": 40,
         "pgd_wide.steps": 40,
+        "auto.steps": 100,
+        "auto.targets": 9,
     },
 }
 

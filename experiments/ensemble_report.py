@@ -28,7 +28,9 @@ def report(results: Report) -> None:
     results.note(
         f"{seeds}Clean accuracy is on the whole {config.score_on} set, the rest on at most "
         f"its first {config.examples:,} images. A number in a heading is the attack's ℓ∞ radius. "
-        f"LLC is the estimated local Lipschitz constant (Eq. 12) at radius {config.llc.eps:g}."
+        f"Auto takes {config.auto.steps} steps a run, against {config.auto.get('targets', 'all')} "
+        f"rivals. LLC is the estimated local Lipschitz constant (Eq. 12) "
+        f"at radius {config.llc.eps:g}."
     )
     _plot(results, [attacks[0], attacks[3]])
 

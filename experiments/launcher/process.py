@@ -26,7 +26,7 @@ def keep_freed_memory() -> None:
 
 def cache_compilations() -> None:
     """Keep compiled code between runs, unless the user has chosen a cache already."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "lipjax" / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

@@ -2,16 +2,24 @@
 
 from lipjax.training.augmentation import FlipAndShift
 from lipjax.training.bagging import bag, target_weights
+from lipjax.training.certified import CertifiedMargin, train_certified
 from lipjax.training.checkpoints import restore, save
+from lipjax.training.hinge import CrammerSinger
+from lipjax.training.lipschitz import LipschitzMargin, LipschitzPenalty
 from lipjax.training.loop import train
 from lipjax.training.objectives import Adversarial, Objective, Step, cross_entropy
+from lipjax.training.orthogonal import orthogonal_muon
 from lipjax.training.schedules import constant, one_cycle
 from lipjax.training.stacking import stack
 from lipjax.training.theorems import bagging_bound, stacking_bound, stacking_budget
 
 __all__ = [
     "Adversarial",
+    "CertifiedMargin",
+    "CrammerSinger",
     "FlipAndShift",
+    "LipschitzMargin",
+    "LipschitzPenalty",
     "Objective",
     "Step",
     "bag",
@@ -19,6 +27,7 @@ __all__ = [
     "constant",
     "cross_entropy",
     "one_cycle",
+    "orthogonal_muon",
     "restore",
     "save",
     "stack",
@@ -26,4 +35,5 @@ __all__ = [
     "stacking_budget",
     "target_weights",
     "train",
+    "train_certified",
 ]

@@ -89,7 +89,7 @@ def train(
     rate = _check_rate(optimizer, learning_rate, schedule)
     key = as_key(0 if key is None else key)
     values, scale, y = _examples(x, y, getattr(objective, "clip", None))
-    resumable = {"initial model": model}
+    resumable: dict[str, Any] = {"initial model": model}
     model = _starting_model(model, values.shape[1:], key)
     data = Data(values, scale, check_labels(y, len(values), _classes(model)))
     batch_size = min(batch_size, len(values))
@@ -165,11 +165,9 @@ class _Record:
     def resume(self, fresh: State) -> State:
         if not self.saved:
             return fresh
-        tree = jax.tree.structure(fresh._replace(params=None))
-        params = jax.tree.structure(fresh.params).unflatten(
-            jax.tree.leaves(self.saved.variables["params"])
-        )
-        return _everywhere(tree.unflatten(self.saved.state)._replace(params=params))
+        # The parameters are the first field of a state, so their leaves come first.
+        leaves = [*jax.tree.leaves(self.saved.variables["params"]), *self.saved.state]
+        return _everywhere(jax.tree.unflatten(jax.tree.structure(fresh), leaves))
 
     def write(self, state: State, finished: bool) -> None:
         state = devices.fetch(state)

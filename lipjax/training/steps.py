@@ -30,7 +30,7 @@ class Recipe(NamedTuple):
     schedule: Callable[[Array], Array]
     project: Callable[[Any], Any] | None
     augment: Callable[[Array, Array], Array] | None
-    key: Array
+    key: np.ndarray  # A key's raw data.
     batch_size: int
     total_steps: float
 
@@ -38,9 +38,9 @@ class Recipe(NamedTuple):
 class Data(NamedTuple):
     """Examples as they lie on the device: the inputs are `values / scale`."""
 
-    values: Array
-    scale: Array
-    labels: Array
+    values: Any
+    scale: Any
+    labels: Any
 
 
 class State(NamedTuple):

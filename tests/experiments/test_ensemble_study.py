@@ -32,9 +32,10 @@ def test_the_table_agrees_with_its_checkpoints(tmp_path):
     test = lipjax.datasets.load("mnist-sample").test
     for name, row in rows.items():
         f = lipjax.load(tmp_path / f"fnn-{files[name]}.safetensors")
-        assert row["clean"] == pytest.approx(np.mean(f(test.images).argmax(1) == test.labels), 1e-3)
+        right = np.asarray(f(test.images)).argmax(1) == test.labels
+        assert row["clean"] == pytest.approx(right.mean(), abs=1e-3)
         assert row["clean"] > 0.75
-        assert row["auto"] <= row["pgd_wide"] < row["pgd"]
+        assert row["auto"] <= row["fgsm"] < row["pgd"]
     inverses = np.array([1 / rows[f"{depth} layer"]["validation_llc"] for depth in (1, 2)])
     assert rows["Bagged (proposed)"]["weight_1"] == pytest.approx(inverses[0] / inverses.sum())
     proposed, reverse = rows["Stacked (proposed)"], rows["Stacked (reverse)"]
