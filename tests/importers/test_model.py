@@ -65,6 +65,35 @@ def test_the_bound_of_a_linear_model_is_the_norm_of_the_numbers_in_the_file(tmp_
     assert exact <= lipjax.upper_bound(f, inputs_for(f, 1)).value <= exact * 1.0001
 
 
+@pytest.mark.parametrize(
+    "node",
+    [
+        *(f"{op}(x)" for op in ["Celu", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "Mish"]),
+        *(f"{op}(x)" for op in ["Selu", "Sigmoid", "Softplus", "Softsign", "Tanh", "LogSoftmax"]),
+        'Gelu<approximate="tanh">(x)',
+        "Swish<alpha=2.0>(x)",
+        "LeakyRelu<alpha=-3.0>(x)",
+        "PRelu(x, v)",
+        "LayerNormalization(x, v, v)",
+        "InstanceNormalization(x, v, v)",
+        "GlobalMaxPool(x)",
+        "MaxPool<kernel_shape=[2,2], dilations=[2,1], pads=[1,0,1,0]>(x)",
+        "MaxPool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(x)",
+        "AveragePool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,0,0], ceil_mode=1>(x)",
+        'Pad<mode="edge">(x, pads)',
+        'Pad<mode="wrap">(x, pads)',
+        "SpaceToDepth<blocksize=2>(x)",
+        "Gather<axis=1>(x, picks)",
+    ],
+)
+def test_bounds_know_the_form_in_which_each_layer_is_imported(tmp_path, node):
+    constants = {"v": (4,), "pads": [0, 0, 1, 2, 0, 0, 2, 0], "picks": [1, 1, -1]}
+    f = load_onnx(save(tmp_path, build(f"y = {node}", (1, 4, 4, 4), 24, **constants)))
+    x = 4 * inputs_for(f, 1) - 2
+    jacobian = np.asarray(jax.jit(jax.jacfwd(f))(x)).reshape(-1, x.size)
+    assert np.linalg.norm(jacobian, 2) <= lipjax.upper_bound(f, x).value * (1 + 1e-5) < np.inf
+
+
 def test_an_operator_without_a_bound_is_named_with_its_layer(tmp_path):
     model = build("h = Relu(x)  y = Exp(h)", (1, 3))
     model.graph.node[1].name = "/head/Exp"
