@@ -231,7 +231,9 @@ def check(folder: Path, bounds: bool) -> list[float]:
     for path in sorted(folder.glob("*.onnx")):
         f: Any = lipjax.load(path)
         x = np.random.default_rng(0).random((3, *f.input_shape), np.float32)
-        gaps.append(difference(f, path, (x - 0.5) * np.float32([1, 8, 32])[:, None, None, None]))
+        gaps.append(
+            difference(f, path, (x - 0.5) * np.array([1, 8, 32], np.float32)[:, None, None, None])
+        )
         row = f"{path.stem:32} differs by {gaps[-1]:.1e}"
         try:
             if bounds:

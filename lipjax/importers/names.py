@@ -16,7 +16,8 @@ def layer_name(node: onnx.NodeProto, index: int, weights: Container[str] = ()) -
     >>> layer_name(onnx.helper.make_node("Relu", ["x"], ["y"]), 7)
     'Relu_7'
     """
-    name = _owner(node, weights) or _module(node) or node.name.removeprefix("node_")
+    name = _owner(node, weights) or _module(node) or _keras_layer(node)
+    name = name or node.name.removeprefix("node_")
     # The name goes into tables and messages: keep it to one line, free of control characters.
     return re.sub(r"[^\w./:\[\]-]+", "_", name)[-_LONGEST:] or f"{node.op_type}_{index}"
 
@@ -42,3 +43,8 @@ def _module(node: onnx.NodeProto) -> str:
     ]
     own_module = path and node.op_type in ("Conv", "Gemm", "MatMul")
     return "/".join(filter(None, [".".join(path), "" if own_module else operation]))
+
+
+def _keras_layer(node: onnx.NodeProto) -> str:
+    """Return the layer in tf2onnx's "model/layer/operation", without the noise around it."""
+    return "/".join(part for part in node.name.split("/")[1:-1] if part != "batchnorm")
