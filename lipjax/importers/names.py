@@ -47,4 +47,7 @@ def _module(node: onnx.NodeProto) -> str:
 
 def _keras_layer(node: onnx.NodeProto) -> str:
     """Return the layer in tf2onnx's "model/layer/operation", without the noise around it."""
-    return "/".join(part for part in node.name.split("/")[1:-1] if part != "batchnorm")
+    # A convolution fused with its batch norm loses its name, which its kernel keeps.
+    fused = [name.split("/merged_input")[0] for name in node.input if "/merged_input" in name]
+    parts = [*fused, node.name][0].split("/")
+    return "/".join(part for part in parts[1:-1] if part != "batchnorm")

@@ -259,6 +259,7 @@ def test_local_functions_are_inlined(tmp_path):
         ("node_Conv_9", None, "layer1.0.conv1.weight", "layer1.0.conv1"),
         ("node_conv2d", "['', 'body', 'body.2', 'conv2d']", "w", "body.2/conv2d"),
         ("functional_1/conv2d_1/BiasAdd", None, "w", "conv2d_1"),
+        ("Conv__306", None, "net/conv2d_5/convolution/merged_input:0", "conv2d_5"),
         ("net/base/bn/batchnorm/mul_1", None, "w", "base/bn"),
         ("a\x1b[31m\n<b>", None, "w", "a_[31m_b_"),
         ("", None, "w", "Conv_0"),
