@@ -10,11 +10,9 @@ import numpy as np
 
 from lipjax.bounds import slopes
 from lipjax.bounds.slopes import Formula, NoSlopeError
-from lipjax.bounds.terms import Constant, Term, check_finite, simplify
+from lipjax.bounds.terms import ELEMENTWISE, Constant, Term, check_finite, simplify
 from lipjax.execution.graph import trace
 
-# Without a rule of their own, these may still stand in a branch that is never taken.
-_ELEMENTWISE = slopes.OPS | {"clamp", "integer_pow", "sign"}
 # Interval arithmetic cannot tame these at infinity, so they are recognised by their whole formula.
 _NAMED = ("mish", "soft_sign", "squareplus")
 _LONGEST_FORMULA = 128
@@ -29,7 +27,7 @@ class Stretches:
         self.named: dict[Term, str] = {}
         self.depth: dict[Term, int] = {}
         for term in terms:
-            base = self._nearest(term) if term.op in _ELEMENTWISE else None
+            base = self._nearest(term) if term.op in ELEMENTWISE else None
             self.depth[term] = 0 if base is None else self.depth[base] + 1
             if base is not None:
                 self.base[term] = base
@@ -166,7 +164,7 @@ def _matches(template: Term | Constant, term: Term | Constant, found: list[Term]
         found[:] = found or [term]
         return found[0] is term
     same_op = template.op == term.op and template.params.get("y") == term.params.get("y")
-    if not same_op or len(template.args) != len(term.args) or term.op not in _ELEMENTWISE:
+    if not same_op or len(template.args) != len(term.args) or term.op not in ELEMENTWISE:
         return False
     for args in [term.args, term.args[::-1]][: 2 if term.op in {"add", "mul"} else 1]:
         attempt = list(found)

@@ -45,6 +45,11 @@ def log_norm(logs: Sequence[Log], p: float = 1) -> Log:
     return largest + xp.log(xp.exp(p * (stacked - largest)).sum(axis=0)) / p
 
 
+def least(a: Log, b: Log) -> Log:
+    """Return the smaller of two bounds, elementwise."""
+    return namespace(a, b).minimum(a, b)
+
+
 def log_lengths(rows: Any, p: float) -> Log:
     """Return log ‖·‖_p along the last axis, whatever the size of the entries."""
     xp = namespace(rows)
@@ -65,7 +70,7 @@ def interpolate(at_one: Log, at_infinity: Log, p: float, at_two: Log | None = No
         return outer
     weight = abs(2 / p - 1)
     inner = weight * (at_one if p < 2 else at_infinity) + (1 - weight) * at_two
-    return namespace(outer, inner).minimum(outer, inner)
+    return least(outer, inner)
 
 
 def normalised(array: Any) -> tuple[Any, Log]:

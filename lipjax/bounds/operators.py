@@ -59,7 +59,7 @@ class ProductNorms:
             return bound
         # Hölder's inequality for each output, which is exact if there is only one.
         each = logs.log_lengths(kernel[:, 0].swapaxes(1, 2), dual(p))
-        return logs.namespace(bound, each).minimum(bound, logs.log_norm(each.T, p).max())
+        return logs.least(bound, logs.log_norm(each.T, p).max())
 
     def euclidean(self, kernel: Any, selection: Selection) -> Log:
         raise NotImplementedError

@@ -8,7 +8,7 @@ least of these bounds is kept.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from scipy.spatial import distance
 from lipjax.bounds import logs, rounding
 from lipjax.bounds.logs import Log
 from lipjax.bounds.program import BATCH, Program
-from lipjax.bounds.steps import Linear, Move, Pool, Scale, Step, Sum
+from lipjax.bounds.steps import MOST_GROUPS, Linear, Move, Pool, Scale, Step, Sum
 from lipjax.bounds.walk import Link, Norms, walk
 from lipjax.bounds.windows import along_axes
 from lipjax.norms import dual
@@ -25,7 +25,6 @@ from lipjax.norms import dual
 _MOST_DENSE = 2  # Dense steps to pull back through: a stack's last layer, and its members'.
 _MOST_VISITS = 1024
 _MOST_ENTRIES = 2**24
-_MOST_MEMBERS = 128  # Groups of a dense step that are bounded one by one, as under `vmap`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,21 +53,16 @@ class Head:
     def __init__(self, program: Program, norms: Norms, examples: int = BATCH) -> None:
         self.program, self.norms, self.examples = program, norms, examples
         self.links = walk(program.steps, program.everything, norms)
-        self._members: dict[tuple[Step, int], dict[Step, Link]] = {}
         self._visits = 0
         self._log_error = math.log(4 * sum(map(rounding.relative_error, program.steps)))
 
     def total(self) -> Log:
-        """Return the model's constant. Members under `vmap` count as if they were unrolled."""
-        steps, p = self.program.steps, self.norms.p
-        total = self.links[steps[-1]].total
-        if self.program.outputs > _MOST_MEMBERS or not any(map(_has_members, steps)):
+        """Return the model's constant. A bag under `vmap` gets the weighted sum of its members'."""
+        total = self.links[self.program.steps[-1]].total
+        is_split = any(link.members for link in self.links.values())
+        if not is_split or logs.namespace(total) is not np or self.program.outputs > MOST_GROUPS:
             return total
-        each = self._bound(functools.partial(logs.log_lengths, p=dual(p)))
-        candidates = [total, logs.log_norm(each, p)]
-        if logs.namespace(total) is np:
-            candidates.append(self._bound(functools.partial(rounding.matrix_norm, p=p)))
-        return functools.reduce(logs.namespace(*candidates).minimum, candidates)
+        return min(total, self._bound(functools.partial(rounding.matrix_norm, p=self.norms.p)))
 
     def pairwise(self, total: Log) -> Log:
         """Return log K, where K[y, j] bounds the constant of f_y − f_j. `total` is the model's."""
@@ -76,7 +70,7 @@ class Head:
         bound = total + math.log(2) / q + np.zeros((self.program.outputs,) * 2)
         if BATCH * self.program.outputs**2 <= _MOST_ENTRIES:
             found = self._bound(functools.partial(_distances, q=q))
-            bound = logs.namespace(bound, found).minimum(bound, found)
+            bound = logs.least(bound, found)
         return logs.namespace(bound).where(np.eye(len(bound), dtype=bool), logs.ZERO, bound)
 
     def _bound(self, measure: Callable[[Any], Log]) -> Log:
@@ -104,7 +98,7 @@ class Head:
         if isinstance(step, Linear) and not rows.dense:  # ‖W·v‖ ≤ ‖W‖·‖v‖: it can only be less.
             return deeper
         here = self._measured(rows, measure, total)
-        return logs.namespace(here, deeper).minimum(here, deeper)
+        return logs.least(here, deeper)
 
     def _measured(self, rows: _Rows, measure: Any, total: Log) -> Log:
         length = measure(rows.matrix) + rows.scale
@@ -152,7 +146,7 @@ class Head:
             ).transpose(1, 2, 0, 3)
             return rows.then(pulled.reshape(count, -1), step, scale + size)
 
-        def whitened(link: Link, blocks: Any, links: dict[Step, Link]) -> Log | None:
+        def whitened(link: Link, blocks: Any, links: Mapping[Step, Link]) -> Log | None:
             found = link.whitened
             if found is None or (len(found.kernel), found.kernel.shape[2]) != blocks.shape[2:]:
                 return None
@@ -161,10 +155,10 @@ class Head:
             return self._measured(pulled, measure, links[found.start].total)
 
         (operand,) = step.operands
-        if _has_members(step):
+        if members := self.links[step].members:
             parts = []
-            for group in range(len(step.kernel)):
-                links, own = self._member(step, group), blocks[:, :, group : group + 1]
+            for group, links in members.items():
+                own = blocks[:, :, group : group + 1]
                 part = whitened(links[step], own, links)
                 if part is None:
                     pulled = product(own, step.kernel[group : group + 1, 0], step.scale)
@@ -177,19 +171,6 @@ class Head:
         pulled = product(blocks, step.kernel[:, 0], step.scale)
         matrix = _scattered(pulled.matrix, step.inputs.ravel(), operand.size)
         return [self._pull(operand, dataclasses.replace(pulled, matrix=matrix), measure)]
-
-    def _member(self, step: Linear, group: int) -> dict[Step, Link]:
-        """Return the links of the part of the model that one group of `step` depends on."""
-        if (step, group) not in self._members:
-            wanted = np.zeros(step.size, bool)
-            wanted[step.outputs[:, :, group]] = True
-            steps = self.program.steps[: self.program.steps.index(step) + 1]
-            self._members[step, group] = walk(steps, wanted, self.norms)
-        return self._members[step, group]
-
-
-def _has_members(step: Step) -> bool:
-    return isinstance(step, Linear) and not step.windows and 1 < len(step.kernel) <= _MOST_MEMBERS
 
 
 def _scattered(matrix: Any, index: np.ndarray, size: int) -> Any:

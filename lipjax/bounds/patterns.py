@@ -11,6 +11,7 @@ from fractions import Fraction
 import numpy as np
 
 from lipjax.bounds import logs
+from lipjax.bounds.steps import positions
 from lipjax.bounds.terms import Constant, Term
 from lipjax.bounds.views import origin, runs
 
@@ -66,10 +67,6 @@ class _Statistic:
 def _number(arg: Arg) -> Fraction | None:
     value = arg.scalar if isinstance(arg, Constant) else None
     return Fraction(value) if value is not None and math.isfinite(value) else None
-
-
-def _made_by(arg: Arg | None, op: str) -> Term | None:
-    return arg if isinstance(arg, Term) and arg.op == op else None
 
 
 def _squared(term: Term) -> Term | None:
@@ -177,11 +174,13 @@ def _normalisation(term: Term) -> Pattern | None:
         return None
     orders = [term.variables, term.variables[::-1]][: 2 if term.op == "mul" else 1]
     for numerator, scale in orders:
-        factors = []
-        while term.op == scale.op == "mul" and len(scale.variables) == 1:
-            factors += [arg for arg in scale.args if isinstance(arg, Constant)]
-            scale = scale.variables[0]
         root, spread = origin(scale)
+        factors = []
+        while term.op == root.op == "mul" and len(root.variables) == 1:
+            (factor,) = (arg for arg in root.args if isinstance(arg, Constant))
+            factors.append(_gathered(factor, root, spread, term))
+            root, earlier = origin(root.variables[0])
+            spread = earlier[spread]
         if root.op != ("rsqrt" if term.op == "mul" else "sqrt"):
             continue
         inner = _statistic(root.args[0])
@@ -204,6 +203,16 @@ def _normalisation(term: Term) -> Pattern | None:
     return None
 
 
+def _gathered(factor: Constant, product: Term, index: np.ndarray, term: Term) -> Constant:
+    """Return, for each element of `term`, the `factor` of element `index` of `product`."""
+    places = np.broadcast_to(positions(factor.array.shape), product.shape).ravel()[index]
+    places = places.reshape(term.shape)
+    for axis in range(places.ndim):  # Keep it small along the axes where it only repeats.
+        first = places.take([0], axis)
+        places = first if (places == first).all() else places
+    return Constant(factor.values.reshape(-1)[places], term.shape)
+
+
 def _euclidean(constant: float, width: int) -> Callable[[float], float]:
     """Turn an ℓ2 constant on `width` elements into one for any p."""
     return lambda p: constant * width ** abs(1 / 2 - 1 / p)
@@ -219,17 +228,20 @@ def _softmax(term: Term) -> Pattern | None:
             return None
         total, earlier = origin(total.variables[0])
         rows = earlier[rows]
-    exp = _made_by(total.args[0], "exp") if total.op == "reduce_sum" else None
-    if exp is None or term.args[0] is not (exp if term.op == "div" else exp.args[0]):
+    if total.op != "reduce_sum":
         return None
-    members = runs(exp.shape, total.params["axes"])
-    index, source, width = (
-        _places(members, np.arange(term.size), rows),
-        exp.variables[0],
-        members.shape[1],
-    )
+    exp, summed = origin(total.variables[0])
+    if exp.op != "exp":
+        return None
+    source, exponents = origin(exp.variables[0])
+    members = exponents[summed[runs(total.variables[0].shape, total.params["axes"])]]
+    first, elements = origin(term.variables[0])
+    if first is not (exp if term.op == "div" else source):
+        return None
+    index = _places(members, exponents[elements] if term.op == "div" else elements, rows)
     if index is None:
         return None
+    width = members.shape[1]
     if source.op == "sub" and len(source.variables) == 2:
         shift = origin(source.variables[1])[1][members]
         if (shift == shift[:, :1]).all():  # Whatever a whole row is shifted by cancels.

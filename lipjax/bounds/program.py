@@ -1,6 +1,7 @@
 """From a model to its steps, with the check that it treats each example alone."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from lipjax.execution.graph import Graph, Model, trace
 BATCH = 2
 """The smallest batch in which examples can be seen to mix."""
 
+_NARROW = 2**13  # Up to this many elements in an array, checking a larger batch costs little.
 _REMEDY = "Each example must be treated alone: use batch norm's running statistics."
 
 
@@ -62,42 +64,51 @@ def read_graph(graph: Graph, *, products: bool = True, larger: Graph | None = No
       products: whether to multiply neighbouring linear steps out.
       larger: the model on more examples, to check that it does the same to each.
     """
-    terms, output = simplify(graph)
-    if output.shape[:1] != (BATCH,) or 0 in output.shape:
-        op, layer = (output.op, output.layer) if isinstance(output, Term) else ("constant", "")
-        raise UnsupportedOperationError(
-            op,
-            layer,
-            f"For a batch of {BATCH} examples the model returns shape {output.shape}. It must "
-            "return one row for each, and not mix the examples of a batch.",
-        )
-    last = translate(terms, output)
-    _check_separate(in_order(last))
+    terms, last = _translated(graph)
     if larger is not None:
-        _check_same(terms, simplify(larger)[0])
+        _check_same(terms, _translated(larger)[0])
     return Program(tuple(in_order(fold(last, products=products))))
 
 
 def read_model(f: Model, x: Any, *, products: bool = True) -> Program:
     """Translate `f`, with every check that a proof needs."""
-    return read_graph(trace_model(f, x), products=products, larger=trace_model(f, x, BATCH + 1))
+    graph = trace_model(f, x)
+    is_narrow = max(math.prod(value.shape) for value in graph.varying) <= _NARROW
+    return read_graph(graph, products=products, larger=trace_model(f, x, 17 if is_narrow else 3))
 
 
-def _check_separate(steps: Sequence[Step]) -> None:
+def _translated(graph: Graph) -> tuple[list[Term], Step]:
+    terms, output = simplify(graph)
+    batch = graph.input.shape[0]
+    if output.shape[:1] != (batch,) or 0 in output.shape:
+        op, layer = (output.op, output.layer) if isinstance(output, Term) else ("constant", "")
+        raise UnsupportedOperationError(
+            op,
+            layer,
+            f"For a batch of {batch} examples the model returns shape {output.shape}. It must "
+            "return one row for each, and not mix the examples of a batch.",
+        )
+    last = translate(terms, output)
+    _check_separate(in_order(last), batch)
+    return terms, last
+
+
+def _check_separate(steps: Sequence[Step], batch: int) -> None:
+    """Refuse a model in which the first or the last example's output reads another's input."""
+
     def example(step: Step, i: int) -> Mask:
-        return np.repeat(np.arange(BATCH) == i, step.size // BATCH)
+        return np.repeat(np.arange(batch) == i, step.size // batch)
 
-    first, second = (needs(steps, example(steps[-1], i)) for i in range(BATCH))
-    crossed = [
-        need.get(steps[0], False) & example(steps[0], i) for i, need in enumerate([second, first])
-    ]
-    if not np.any(crossed):
+    ends = {i: needs(steps, example(steps[-1], i)) for i in (0, batch - 1)}
+    if not any(
+        np.any(need.get(steps[0], False) & ~example(steps[0], i)) for i, need in ends.items()
+    ):
         return
 
     def is_shared(step: Step) -> bool:
-        return bool(np.any(first.get(step, False) & second.get(step, False)))
+        return bool(np.any(ends[0].get(step, False) & ends[batch - 1].get(step, False)))
 
-    # Blame the first step whose result both examples no longer share.
+    # Blame the first step that hands shared elements out to single examples.
     suspects = [s for s in steps if any(map(is_shared, s.operands)) and not is_shared(s)]
     moves = [step for step in steps if isinstance(step, Move)]
     culprit = (suspects or moves or [steps[-1]])[0]

@@ -121,7 +121,7 @@ def _build_pattern(term: Term, pattern: patterns.Pattern, view: View) -> View:
     step = _step(Grouped, term, rows, size=groups * pattern.width, groups=groups, **fields)
     view = View(step, pattern.index, term.layer, term.op)
     for factor in pattern.factors:
-        view = View(_step(Scale, term, view, factor=Constant(factor.values, term.shape)))
+        view = View(_step(Scale, term, view, factor=factor))
     return view
 
 

@@ -21,6 +21,9 @@ from lipjax.bounds.windows import Window, along_axes
 Mask = np.ndarray
 """One boolean for each element of a step's result."""
 
+MOST_GROUPS = 128
+"""The most groups of a dense step, such as members under `vmap`, that are bounded one by one."""
+
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class Step:

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from lipjax.bounds import logs
-from lipjax.bounds.steps import Activation, Linear, Mask, Move, Scale, Step
+from lipjax.bounds.steps import MOST_GROUPS, Activation, Linear, Mask, Move, Scale, Step
 
 _WIDEST = 4096
-_MOST_GROUPS = 128
 
 
 class Member(NamedTuple):
@@ -33,7 +32,7 @@ def dense_stretches(steps: Sequence[Step], needed: Mapping[Step, Mask]) -> list[
 
 
 def _is_dense(step: Step) -> bool:
-    return isinstance(step, Linear) and not step.windows and len(step.kernel) <= _MOST_GROUPS
+    return isinstance(step, Linear) and not step.windows and len(step.kernel) <= MOST_GROUPS
 
 
 def _feeder(

@@ -11,10 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from lipjax.bounds.primitives import ARITHMETIC, LOGIC, MOVES, aligned_shape
+from lipjax.bounds.slopes import OPS
 from lipjax.errors import InputError, UnsupportedOperationError
 from lipjax.execution.graph import Graph, Node, Value, node_signature
 
-_IDENTITIES = {"copy", "copy_p", "name", "reshard", "sharding_constraint", "stop_gradient"}
+Shape = tuple[int, ...]
+
+ELEMENTWISE = OPS | {"clamp", "integer_pow", "sign"}
+"""`sign` has no rule, but may stand in a branch that is never taken."""
+
+_IDENTITIES = {"copy", "device_put", "name", "optimization_barrier", "reshard", "stop_gradient"}
+_IDENTITIES |= {"sharding_constraint"}
 _RANDOM = {"random_bits", "random_gamma", "rng_bit_generator", "rng_uniform", "threefry2x32"}
 
 
@@ -99,7 +106,7 @@ def simplify(graph: Graph) -> tuple[list[Term], Term | Constant]:
         if node.op in _RANDOM:
             reason = "The model draws random numbers. Put dropout and the like in inference mode."
             raise UnsupportedOperationError(node.op, node.layer, reason)
-        if node.op in _IDENTITIES or node.op in {"device_put", "optimization_barrier"}:
+        if node.op in _IDENTITIES:
             results = list(args)
         elif all(isinstance(arg, Constant) for arg in args):
             results = _evaluate(node, args)
@@ -154,21 +161,39 @@ def _passed_through(node: Node, args: tuple[Any, ...], precision: Any) -> Term |
 
 def _intern(node: Node, args: tuple[Any, ...], made: dict[Hashable, Term]) -> list[Term]:
     """Return the terms of `node`, reusing those of an equal node."""
-    if node.op in {*ARITHMETIC, *LOGIC, "clamp", "and", "or"}:
+    if node.op in ELEMENTWISE:
         args = tuple(_spread(arg, node, made) for arg in args)
-    names = tuple(
-        arg.scalar
-        if isinstance(arg, Constant) and arg.shape == () and arg.scalar is not None
-        else arg
-        for arg in args
-    )
-    key = node_signature(node), names
-    return [
-        made.setdefault(
-            (key, i), Term(node.op, args, v.shape, v.dtype, node.layer, node.params, i, node)
-        )
-        for i, v in enumerate(node.outputs)
-    ]
+        return [_elementwise(node, args, node.outputs[0].shape, made)]
+    return [_term(node, args, v.shape, i, made) for i, v in enumerate(node.outputs)]
+
+
+def _term(node: Node, args: tuple[Any, ...], shape: Shape, result: int, made: dict) -> Term:
+    def name(arg: Term | Constant) -> Hashable:
+        is_number = isinstance(arg, Constant) and arg.shape == () and arg.scalar is not None
+        return arg.scalar if is_number else arg  # type: ignore[union-attr]
+
+    dtype = node.outputs[result].dtype
+    term = Term(node.op, args, shape, dtype, node.layer, node.params, result, node)
+    return made.setdefault((node_signature(node), result, *map(name, args)), term)
+
+
+def _elementwise(node: Node, args: tuple[Any, ...], shape: Shape, made: dict) -> Term:
+    """Compute before transposing, since `vmap` scatters transposes through an activation."""
+    variables = [arg for arg in args if isinstance(arg, Term)]
+    orders = {v.params["permutation"] if v.op == "transpose" else None for v in variables}
+    if len(orders) > 1 or None in orders:
+        return _term(node, args, shape, 0, made)
+    back = np.argsort(variables[0].params["permutation"]).tolist()
+
+    def before(arg: Term | Constant) -> Term | Constant:
+        if isinstance(arg, Term):
+            return arg.args[0]
+        array = arg.array.transpose(back) if arg.array.ndim else arg.array
+        return Constant(array, tuple(arg.shape[axis] for axis in back)) if arg.shape else arg
+
+    inner = _elementwise(node, tuple(map(before, args)), variables[0].args[0].shape, made)
+    outer = dataclasses.replace(variables[0], args=(inner,), dtype=inner.dtype)
+    return made.setdefault((inner, *back), outer)
 
 
 def _spread(arg: Term | Constant, node: Node, made: dict[Hashable, Term]) -> Term | Constant:

@@ -17,7 +17,7 @@ import numpy as np
 
 from lipjax.bounds import logs
 from lipjax.bounds.logs import Log
-from lipjax.bounds.steps import Linear, Mask, Move, Step, Sum, needs
+from lipjax.bounds.steps import MOST_GROUPS, Linear, Mask, Move, Step, Sum, needs
 from lipjax.norms import dual
 
 
@@ -48,49 +48,91 @@ class Norms(Protocol):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Link:
-    """`total` is the step's constant from the input."""
+    """`total` is the step's constant from the input.
+
+    If the step ends an ensemble under `vmap`, `members` holds the walk of each of its groups.
+    """
 
     parent: "Link | None"
     factor: Log
     support: Mask | None
-    total: Log
-    depth: int
     whitened: Whitened | None = None
+    members: Mapping[int, Mapping[Step, "Link"]] | None = None
+    total: Log = dataclasses.field(init=False)
+    depth: int = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        total, depth = (self.parent.total, self.parent.depth) if self.parent else (0.0, 0)
+        object.__setattr__(self, "total", total + self.factor)
+        object.__setattr__(self, "depth", depth + 1)
 
 
-def walk(steps: Sequence[Step], wanted: Mask, norms: Norms) -> dict[Step, Link]:
-    """Return the link of each step on which the `wanted` elements of the last one depend."""
+def walk(steps: Sequence[Step], wanted: Mask, norms: Norms, split: bool = True) -> dict[Step, Link]:
+    """Return the link of each step on which the `wanted` elements of the last one depend.
+
+    With `split`, the members of an ensemble under `vmap` count as if they were unrolled.
+    """
     needed = needs(steps, wanted)
     stretches = norms.stretches(steps, needed)
-    root = Link(None, 0.0, None, 0.0, 0)
+    ensembles = _ensembles(steps) if split else set()
+    root = Link(None, 0.0, None)
+    constant = Link(root, logs.ZERO, np.zeros(steps[0].size, bool))
     links = {steps[0]: root}
-    for step in (step for step in steps[1:] if step in needed):
-        mask, whitened = needed[step], stretches.get(step)
+    for place, step in enumerate(steps[1:], 2):
+        if step not in needed:
+            continue
         if isinstance(step, Move | Sum):
-            parent, factor, support = _join(step, mask, links, norms.p) or (root, logs.ZERO, None)
+            links[step] = _join(step, needed[step], links, norms.p) or constant
         else:
-            (support,) = step.reads(mask)
-            if not support.any():  # A window that lies wholly in the padding.
-                parent, factor = root, logs.ZERO
-            elif whitened:
-                # Nothing else reads the steps since `start`, so only their product is ever used.
-                parent = links[step.operands[0]]
-                factor = whitened.gain - (parent.total - links[whitened.start].total)
-            else:
-                parent = links[step.operands[0]]
-                is_linear = isinstance(step, Linear)
-                factor = norms.linear(step, mask) if is_linear else step.gain(mask, norms.p)  # type: ignore[arg-type]
-        if support is None or not support.any():
-            support = np.zeros(steps[0].size, bool)
-        links[step] = Link(
-            parent, factor, support, parent.total + factor, parent.depth + 1, whitened
-        )
+            links[step] = _follow(step, needed[step], links, norms, stretches.get(step)) or constant
+        if step in ensembles:
+            links[step] = _split(steps[:place], needed[step], links, norms)
     return links
 
 
-def _join(
-    step: Move | Sum, needed: Mask, links: Mapping[Step, Link], p: float
-) -> tuple[Link, Log, Mask] | None:
+def _follow(
+    step: Step, needed: Mask, links: Mapping[Step, Link], norms: Norms, whitened: Whitened | None
+) -> Link | None:
+    """Link a step of one operand. Return None if its windows lie wholly in the padding."""
+    (support,) = step.reads(needed)
+    if not support.any():
+        return None
+    parent = links[step.operands[0]]
+    if whitened:  # Nothing else reads the steps since `start`, so only their product is ever used.
+        factor = whitened.gain - (parent.total - links[whitened.start].total)
+    else:
+        factor = (
+            norms.linear(step, needed) if isinstance(step, Linear) else step.gain(needed, norms.p)
+        )
+    return Link(parent, factor, support, whitened)
+
+
+def _ensembles(steps: Sequence[Step]) -> set[Step]:
+    """Return the dense steps with several groups that lead to no other such step."""
+    found: set[Step] = set()
+    earlier: set[Step] = set()
+    for step in reversed(steps):
+        is_dense = isinstance(step, Linear) and not step.windows
+        if is_dense and 1 < len(step.kernel) <= MOST_GROUPS and step not in earlier:  # type: ignore[attr-defined]
+            found.add(step)
+        if step in found or step in earlier:
+            earlier.update(step.operands)
+    return found
+
+
+def _split(steps: Sequence[Any], needed: Mask, links: Mapping[Step, Link], norms: Norms) -> Link:
+    """Link the last of `steps` straight to the input, by walking each of its groups alone."""
+    step, members = steps[-1], {}
+    for group in np.flatnonzero(step.selection(needed)[0]).tolist():
+        own = np.zeros(step.size, bool)
+        own[step.outputs[:, :, group]] = True
+        members[group] = walk(steps, own & needed, norms, split=False)
+    apart = logs.log_norm([member[step].total for member in members.values()], norms.p)
+    total = logs.least(apart, links[step].total)
+    return Link(links[steps[0]], total, needs(steps, needed)[steps[0]], members=members)
+
+
+def _join(step: Move | Sum, needed: Mask, links: Mapping[Step, Link], p: float) -> Link | None:
     """Link a step that may have several operands. Return None if it reads none of them."""
     counts = step.copies(needed) if isinstance(step, Move) else [needed, needed]
     branches = [
@@ -99,7 +141,7 @@ def _join(
         if count.any()
     ]
     if len(branches) <= 1:
-        return branches[0] if branches else None
+        return Link(*branches[0]) if branches else None
     parent = functools.reduce(_common_ancestor, (link for link, _, _ in branches))
     gains, supports = [], []
     for link, gain, support in branches:
@@ -114,7 +156,7 @@ def _join(
     else:  # ‖Δ‖ᵖ ≤ Σ_i |Δparent_i|ᵖ · (the sum of gainᵖ over the branches that read i).
         teams = [[g for g, read in zip(gains, team, strict=True) if read] for team in _teams(reads)]
         factor = logs.log_norm([logs.log_norm(team, p) for team in teams], np.inf)
-    return parent, factor, readers > 0
+    return Link(parent, factor, readers > 0)
 
 
 def _teams(reads: np.ndarray) -> np.ndarray:

@@ -1,0 +1,151 @@
+"""Radii against the closed form of linear models, and the risk bounds' published values."""
+
+import functools
+import itertools
+import math
+from fractions import Fraction
+
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+from lipjax import certify, risk, upper_bound
+from lipjax.errors import InputError
+from lipjax.norms import dual
+
+RNG = np.random.default_rng(0)
+W, B = RNG.normal(size=(8, 4)).astype("float32"), RNG.normal(size=4).astype("float32")
+HIDDEN = RNG.normal(size=(2, 8, 8)).astype("float32")
+X = RNG.random((200, 8), "float32")
+LOGITS = X.astype(float) @ W + B
+Y = np.where(np.arange(200) < 20, LOGITS.argmin(1), LOGITS.argmax(1))
+GAPS = np.where(np.eye(4)[Y], np.inf, LOGITS[np.arange(200), Y][:, None] - LOGITS)
+
+
+def linear(x):
+    return x @ W + B
+
+
+def network(x):
+    return linear(jax.nn.relu(jax.nn.relu(x @ HIDDEN[0]) @ HIDDEN[1]))
+
+
+def distances(p):
+    return np.linalg.norm(W.T.astype(float)[:, None] - W.T, dual(p), axis=2) + np.eye(4)
+
+
+@pytest.mark.parametrize("p", [1, 1.5, 2, 4, math.inf])
+def test_linear_radii_are_just_below_the_closed_form(p):
+    exact = np.maximum(GAPS / distances(p)[Y], 0).min(1)
+    radius = certify(linear, X, Y, p).radius
+    assert (radius <= exact).all()
+    np.testing.assert_allclose(radius, exact, atol=2e-5)
+
+
+def test_the_best_float32_attack_breaks_no_certified_example():
+    radius, rival = certify(linear, X, Y).radius, (GAPS / distances(2)[Y]).argmin(1)
+    direction = (W.T[rival] - W.T[Y]) / distances(2)[Y, rival][:, None]
+    attacked = (X + radius[:, None] * direction).astype("float32")
+    assert (linear(attacked).argmax(1) == Y)[radius > 0].all()
+    beyond = (X + (radius[:, None] + 1e-4) * direction).astype("float32")
+    assert (linear(beyond).argmax(1) != Y).all()
+
+
+@pytest.mark.parametrize("p", [1, 2, math.inf])
+def test_proposition_1_and_the_order_of_the_methods(p):
+    y = np.asarray(network(X)).argmax(1)
+    found = [certify(network, X, y, p, m) for m in ("product", "paper", "pairwise", "tight")]
+    for looser, tighter in itertools.pairwise(found):
+        assert (looser.radius <= tighter.radius).all()
+    paper, drop = found[1], 2 ** (1 / dual(p)) * upper_bound(network, X, p).value
+    np.testing.assert_allclose(paper.radius, (paper.margin - paper.allowance) / drop, rtol=1e-8)
+    hinge = np.maximum(1 - (paper.margin - drop * 0.01), 0)
+    assert paper.hinge(0.01) == pytest.approx(hinge.mean(), abs=1e-2)
+    bound = paper.risk_bound(0.001, loss="hinge", ceiling=4)
+    assert bound == pytest.approx(paper.hinge(0.001, 4) + 4 * math.sqrt(math.log(40) / 400))
+
+
+def test_the_best_norm_is_used():
+    y = np.asarray(network(X)).argmax(1)
+    two, infinity = (certify(network, X, y, p).radius for p in (2, math.inf))
+    assert (infinity >= two / math.sqrt(8) * (1 - 1e-9)).all()
+
+
+@pytest.mark.parametrize("squash", [jax.nn.softmax, jax.nn.log_softmax])
+def test_a_final_softmax_is_stripped(squash):
+    stripped = certify(lambda x: squash(linear(x)), X, Y)
+    np.testing.assert_allclose(stripped.radius, certify(linear, X, Y).radius)
+
+
+@pytest.mark.parametrize(
+    "f", [lambda x: x @ W[:, 0] - 1, lambda x: jax.nn.sigmoid(x @ W[:, :1] - 1)]
+)
+def test_one_logit_is_a_binary_classifier(f):
+    z = X.astype(float) @ W[:, 0] - 1
+    radius = certify(f, X, (z > 0).astype(int)).radius
+    np.testing.assert_allclose(radius, abs(z) / np.linalg.norm(W[:, 0]), atol=1e-5)
+
+
+def test_ties_and_nan_are_never_certified():
+    assert certify(lambda x: x, np.ones((1, 2), "float32"), [0]).accuracy(0) == 0
+    huge = np.full((2, 2), 1e38, "float32")  # Nine of these overflow float64 too.
+    overflows = functools.partial(functools.reduce, lambda x, w: abs(x @ w), [huge] * 9)
+    assert certify(overflows, np.float32([[2, 1]]), [0]).radius.tolist() == [0]
+    c = certify(linear, X, Y)
+    assert not c.certified(c.radius[-1])[-1]
+
+
+def test_a_constant_classifier_has_an_infinite_radius():
+    c = certify(lambda x: x @ (0 * W) + B, X[:2], [B.argmax(), B.argmin()])
+    assert c.radius.tolist() == [math.inf, 0]
+
+
+@pytest.mark.parametrize("bias", [1e4, 1e9, 1e17, 1e30])
+def test_cancelling_biases_cannot_inflate_a_margin(bias):
+    shift, x = np.float32([bias, 0]), np.float32([[9.0, 8.5], [-3.0, -3.5], [-0.3, -0.2]])
+    radius = certify(lambda x: jax.nn.relu(x + shift) - shift, x, [0, 0, 0], math.inf).radius
+    exact = [max(Fraction(float(a)) - max(Fraction(float(b)), 0), 0) / 2 for a, b in x]
+    assert all(r <= e for r, e in zip(radius, exact, strict=True))
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_the_scale_of_the_logits_changes_nothing(size):
+    scaled = certify(lambda x: linear(x) * size, X, Y)
+    np.testing.assert_allclose(scaled.radius, certify(linear, X, Y).radius, rtol=1e-6, atol=1e-9)
+
+
+def test_a_proof_is_reused_only_where_it_holds():
+    first = certify(linear, X, Y)
+    again = certify(linear, X[50:], Y[50:], proof=first.proof)
+    np.testing.assert_allclose(again.radius, first.radius[50:], rtol=1e-12)
+    for f, norm in [(network, 2), (linear, 1)]:
+        with pytest.raises(InputError, match="another model"):
+            certify(f, X, Y, norm, proof=first.proof)
+
+
+def test_risk_bounds():
+    found = [risk.clopper_pearson(errors, 10_000) for errors in (0, 100, 1000, 10_000)]
+    assert found == pytest.approx([0.0002995, 0.011797, 0.105071, 1], rel=1e-4)
+    assert stats.binom.cdf(7, 50, risk.clopper_pearson(7, 50, 0.9, models=4)) == pytest.approx(
+        0.025
+    )
+    c = certify(linear, X, Y)
+    error = 1 - c.accuracy(0.1)
+    assert (
+        error
+        < c.risk_bound(0.1)
+        < c.risk_bound(0.1, method="dkw")
+        < c.risk_bound(0.1, 0.95, "paper")
+    )
+    assert c.risk_bound(0.1, method="paper") == pytest.approx(error + 0.013581 * 50**0.5, rel=1e-4)
+    assert c.risk_curve([0.1, 99]) == pytest.approx([error + 0.012239 * 50**0.5, 1], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"confidence": 95}, {"method": "best"}, {"loss": "hinge", "method": "exact"}, {"models": 0}],
+)
+def test_bad_risk_arguments(options):
+    with pytest.raises(InputError):
+        certify(linear, X, Y).risk_bound(0.1, **options)
