@@ -64,7 +64,8 @@ def train(data: datasets.Split) -> Layers:
 
 
 def to_onnx(layers: Layers) -> onnx.ModelProto:
-    nodes, weights = [helper.make_node("Flatten", ["image"], ["x0"], "flatten")], []
+    nodes = [helper.make_node("Flatten", ["image"], ["x0"], "flatten")]
+    weights: list[onnx.TensorProto] = []
     for i, layer in enumerate(layers, 1):
         names = [f"kernel{i}", f"bias{i}"]
         weights += map(numpy_helper.from_array, map(np.asarray, layer), names)

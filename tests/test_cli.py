@@ -185,6 +185,16 @@ class TestTinyModel:
         assert "No proof is possible" in out
         assert run("bound m.onnx")[0] == 2
 
+    @pytest.mark.parametrize("eps", ["0", "1e-30", "1e30"])
+    def test_a_constant_model_at_extreme_radii(self, eps):
+        save_model(
+            "w = Constant<value = float[2] {0, 0}>() z = Mul(x, w) "
+            "b = Constant<value = float[2] {1, 0}>() y = Add(z, b)"
+        )
+        assert run(f"{TINY} --eps {eps} --tight --out report")[0] == 0
+        assert [row["prediction"] for row in table()] == ["0"] * 4
+        assert record()["radii"][0]["certified"] == record()["radii"][0]["broken"] == 2
+
     def test_bound_prints_the_layers(self):
         status, out, _ = run("bound m.onnx --norm 1 --std 1/4")
         assert status == 0

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lipjax.auditing.wording import at_least, at_most, number, percent, radius_name
+from lipjax.auditing.wording import at_least, number, percent, radius_name
 
 if TYPE_CHECKING:
     from lipjax.auditing.results import Audit
@@ -64,12 +64,12 @@ def _vacuous(result: Audit) -> str | None:
         )
     worst = sorted(result.layers, key=lambda layer: -layer.log10_factor)[:3]
     if blamed := [
-        f"{layer.name or layer.operation} (×{at_most(layer.factor)})"
+        f"{layer.name or layer.operation} (×{number(layer.factor)})"
         for layer in worst
         if layer.factor > 1.01
     ]:
         sentences.append(f"Most to blame: {', '.join(blamed)}.")
-    if result.bound.value > 2 * result.witnessed_constant:
+    if result.bound.value > 1.2 * result.witnessed_constant:
         sentences.append(
             f"The true constant may be as low as {at_least(result.witnessed_constant)}, so the "
             'tight method (--tight, or method="tight") may prove more.'
@@ -79,5 +79,5 @@ def _vacuous(result: Audit) -> str | None:
         "smaller radius."
     )
     if result.norm == math.inf:
-        sentences.append("Lipschitz bounds certify far more in ℓ2 than in ℓ∞.")
+        sentences.append("Lipschitz bounds are usually much looser in ℓ∞ than in ℓ2.")
     return " ".join(sentences)

@@ -46,9 +46,10 @@ def render(result: Audit, data: Holdout, record: dict[str, Any]) -> str:
 
 def _chart(result: Audit) -> dict[str, Any]:
     """Both curves, in a unit square whose y axis points down."""
-    reach = max(tally.eps for tally in result.tallies) or float(result.radius.max()) or 1.0
+    finite = np.nan_to_num(result.radius, posinf=0)  # A constant model's radius is infinite.
+    reach = max(tally.eps for tally in result.tallies) or float(finite.max()) or 1.0
     # The proved curve is known at every radius, so show where it goes.
-    width = min(max(1.1 * reach, float(np.quantile(result.radius, 0.99))), 10 * reach)
+    width = min(max(1.1 * reach, float(np.quantile(finite, 0.99))), 10 * reach)
     step = _round_step(width / 6)
     width = step * math.ceil(width / step)
 
@@ -105,9 +106,10 @@ class _Exhibit:
 
 
 def _gallery(result: Audit, data: Holdout) -> list[_Exhibit]:
-    """The first example that an attack broke in each class, then the second, and so on."""
+    """One broken example of each class, then a second, and so on; the smallest radius first."""
     broken = np.flatnonzero((result.distance > 0) & np.isfinite(result.distance))
-    by_class = broken[np.argsort(result.labels[broken], kind="stable")]
+    stage = np.searchsorted(np.sort(np.atleast_1d(result.eps)), result.distance[broken])
+    by_class = broken[np.lexsort((stage, result.labels[broken]))]
     labels = result.labels[by_class]
     turn = np.arange(len(labels)) - np.searchsorted(labels, labels)
     return [_exhibit(result, data, i) for i in by_class[np.argsort(turn, kind="stable")[:_GALLERY]]]

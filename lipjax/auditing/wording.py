@@ -47,8 +47,8 @@ def radius_name(eps: float) -> str:
     """A radius as people write it.
 
     >>> radius_name(36 / 255), radius_name(0.2), radius_name(1 / 7)
-    ('36/255', '0.2', '0.142857')
+    ('36/255', '0.2', '0.1428571429')
     """
     steps = round(255 * eps)
     is_short = float(f"{eps:g}") == eps
-    return f"{steps}/255" if steps / 255 == eps and not is_short and eps < 1 else f"{eps:g}"
+    return f"{steps}/255" if steps / 255 == eps and not is_short and eps < 1 else f"{eps:.10g}"

@@ -41,9 +41,15 @@ def read_folder(root: Path, request: Request) -> Raw:
 
     notes = [f"{count:,} images were {change}." for change, count in changes.items()]
     skipped = [path for path in files if path.suffix.lower() not in _SUFFIXES]
-    skipped += [path.name for path in root.iterdir() if path.suffix.lower() in _SUFFIXES]
+    skipped += [Path(path.name) for path in root.iterdir() if path.suffix.lower() in _SUFFIXES]
     if skipped:
         notes.append(f"Left out, as not images of a class: {listed(skipped, 3)} ({len(skipped)}).")
+    names = [folder.name for folder in folders]
+    if all(map(str.isdecimal, names)) and names != sorted(names, key=int):
+        notes.append(
+            "Unless --classes says otherwise, a folder's number is its class. (PyTorch's "
+            "ImageFolder sorts them as text: 0, 1, 10, 2.)"
+        )
     labels = np.array([path.parts[0] for path in images])
     return Raw(values, labels, tuple(notes), files=[path.as_posix() for path in chosen], rows=rows)
 
@@ -98,9 +104,9 @@ def _fitted(
         )
     if channels != 4 and image.has_transparency_data:
         image = image.convert("RGBA")
-        if np.min(image.getchannel("A")) < 255:
+        if np.asarray(image)[..., 3].min() < 255:
             raise InputError(f"{path} has transparent pixels. Put it on a background first.")
-    if channels == 1 and image.mode != "L" and np.ptp(image.convert("RGB"), axis=2).any():
+    if channels == 1 and image.mode != "L" and np.ptp(np.asarray(image.convert("RGB")), 2).any():
         changes["turned from colour to grey"] += 1
     image = image.convert({1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}[channels])
     if image.size != (width, height):

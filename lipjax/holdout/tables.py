@@ -232,8 +232,8 @@ class _Numbers:
     def parse(self, line: int, cells: list[str], columns: list[int]) -> np.ndarray:
         chosen = [cells[i] for i in columns]
         self._has_point = self._has_point or "." in "".join(chosen)
-        with contextlib.suppress(ValueError):
-            if np.isfinite(values := np.array(chosen, np.float64)).all():
+        with contextlib.suppress(ValueError), np.errstate(over="ignore"):
+            if np.isfinite(values := np.array(chosen, np.float32)).all():
                 return values
         return np.array([self._parse_cell(line, cells[i], i) for i in columns])
 
