@@ -4,14 +4,14 @@ import functools
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.linen as nn
 import numpy as np
 from ml_collections import ConfigDict
 
 import lipjax
-from experiments import ensemble_report
+from experiments import ensemble_report, splits
 from experiments.launcher import Cell, Cells, Experiment, Row
 from lipjax import models, training
 from lipjax.checks import check_count, check_radius
@@ -20,15 +20,6 @@ from lipjax.errors import InputError
 
 BAGS = {"proposed": "inverse", "equal": "equal", "reverse": "reversed"}
 STACKS = {"proposed": False, "reverse": True}
-
-
-class Data(NamedTuple):
-    """Members learn from `train`; weights, budgets and meta-learners come from `validation`."""
-
-    train: Split
-    validation: Split
-    scored: Split
-    classes: int
 
 
 def experiment(name: str) -> Experiment:
@@ -50,7 +41,7 @@ def cells(config: ConfigDict) -> Cells:
 
 
 def _member(family: str, index: int, cell: Cell) -> list[Row]:
-    data, settings = _data(cell.config), cell.config[family]
+    data, settings = splits.load(cell.config), cell.config[family]
     shift, flip = settings.shift, settings.flip
 
     def make(path: Path) -> models.Network:
@@ -80,7 +71,7 @@ def _bagged(family: str, kind: str, cell: Cell) -> list[Row]:
 
 def _stacked(family: str, kind: str, cell: Cell) -> list[Row]:
     members, constants, llcs = _members(cell, family)
-    held_out, meta = _data(cell.config).validation, cell.config.meta
+    held_out, meta = splits.load(cell.config).validation, cell.config.meta
 
     def make(path: Path) -> models.Network:
         return lipjax.stack(
@@ -110,7 +101,7 @@ def _members(cell: Cell, family: str) -> tuple[list[Any], list[float], list[floa
 
 def _scored(cell: Cell, f: Any, family: str, model: str) -> Row:
     """Measure clean accuracy on all scored images, and the rest on the first `examples`."""
-    config, scored = cell.config, _data(cell.config).scored
+    config, scored = cell.config, splits.load(cell.config).scored
     logits = lipjax.predict(f, scored.images)
     subset = scored[: config.examples]
 
@@ -179,29 +170,20 @@ def _of_member(values: tuple[int, ...], index: int) -> int:
     return values[index if len(values) > 1 else 0]
 
 
-def _data(config: ConfigDict) -> Data:
-    return _splits(config.dataset, config.train_examples, config.validation, config.score_on)
-
-
-@functools.lru_cache(maxsize=1)
-def _splits(name: str, train_examples: int, validation: int, score_on: str) -> Data:
-    data = lipjax.datasets.load(name)
-    train, held_out = data.train.hold_out(validation)
-    scored = data.test if score_on == "test" else held_out
-    return Data(train[: train_examples or None], held_out, scored, len(data.class_names))
-
-
 def _check(config: ConfigDict) -> None:
     """Refuse now what would otherwise fail only after training."""
     known = [family for family in ensemble_report.FAMILIES if family in config]
     if not config.families or not set(config.families) <= set(known):
         raise InputError(f"families must be among {known}; got {config.families}.")
-    if config.dataset not in lipjax.datasets.NAMES:
-        raise InputError(f"dataset must be one of {lipjax.datasets.NAMES}; got {config.dataset!r}.")
-    if config.score_on not in ("test", "validation"):
-        raise InputError(f"score_on must be test or validation; got {config.score_on!r}.")
-    check_count("train_examples", config.train_examples, least=0)
-    for key in ("examples", "validation", "meta.epochs", "llc.steps", "auto.steps"):
+    splits.check(config)
+    for key in (
+        "examples",
+        "pgd.steps",
+        "pgd_wide.steps",
+        "meta.epochs",
+        "llc.steps",
+        "auto.steps",
+    ):
         check_count(key, config[key])
     for attack in ("llc", "fgsm", "pgd", "pgd_wide", "auto", "adversarial"):
         check_radius(config[attack].eps)

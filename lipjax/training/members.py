@@ -36,7 +36,8 @@ def gather(members: Sequence[Model]) -> Members:
         for kind, tree in f.variables.items() if isinstance(f, Network) else ():
             variables.setdefault(kind, {})[member_name(index)] = tree
     stated = (getattr(f, "input_shape", None) for f in members)
-    shapes = {tuple(shape) for shape in stated if shape is not None}
+    # An ONNX model may leave a size free, which it states as None.
+    shapes = {tuple(shape) for shape in stated if shape is not None and None not in shape}
     if len(shapes) > 1:
         raise InputError(f"The members take examples of different shapes: {sorted(shapes)}.")
     return Members(tuple(modules), variables, next(iter(shapes), None))

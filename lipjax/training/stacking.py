@@ -54,8 +54,9 @@ def stack(
       output_norm: 1, 2 or `math.inf`; the norm of the constants, the budget and the proof.
       reverse: violate Eq. 8 instead, by holding the constant at twice the budget or more.
       classes: the number of logits; by default the widest member's.
-      **options: for `train`, such as `epochs`, `key`, `checkpoint`, or `objective=Adversarial(...)`
-        to train against attacks on the whole stack.
+      **options: for `train`, such as `epochs`, `key`, or `objective=Adversarial(...)` to train
+        against attacks on the whole stack. A `checkpoint` serves only to resume the fitting: keep
+        the result with `save`.
 
     >>> x, y = np.array([[1.0, 0.0], [0.0, 1.0]], "float32"), np.array([0, 1])
     >>> g = stack([lambda x: x, lambda x: 3 * x], [1, 3], x, y, progress=False)

@@ -74,6 +74,7 @@ def test_any_model_can_be_a_member(members, tmp_path):
     def negated(x):
         return -members[0](x)
 
+    negated.input_shape = (None, None, 1)
     g = bag([members[0], negated], weights="equal")
     assert g.members[1] is negated
     assert not lipjax.predict(g, X).any()
