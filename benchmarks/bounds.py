@@ -11,7 +11,6 @@ import functools
 import itertools
 import math
 import resource
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,11 +31,13 @@ def _timed(work: Callable[[], Any]) -> tuple[Any, float, float]:
     return result, time.perf_counter() - wall, time.process_time() - cpu
 
 
-def _compare(name: str, sides: dict[str, Callable[[], float]], repeats: int = 1) -> None:
+def _compare(name: str, sides: dict[str, Any], repeats: int = 1) -> None:
     runs = [[_timed(work) for work in sides.values()] for _ in range(repeats)]
     for side, results in zip(sides, zip(*runs, strict=True), strict=True):
-        value, wall, cpu = map(statistics.median, zip(*results, strict=True))
-        print(f"{name:24} {side:14} bound {value:<14.8g} {wall:8.3f} s {cpu:8.3f} CPU-s", flush=True)
+        value, wall, cpu = np.median([(float(v), *times) for v, *times in results], axis=0)
+        print(
+            f"{name:24} {side:14} bound {value:<14.8g} {wall:8.3f} s {cpu:8.3f} CPU-s", flush=True
+        )
 
 
 def _kernels(*widths: int) -> list[np.ndarray]:
@@ -62,11 +63,15 @@ def against_eclipse() -> None:
 
     for depth, width in [(20, 100), (20, 256), (10, 512), (5, 1024)]:
         kernels = _kernels(784, *[width] * depth, 10)
-        sides = {"lipjax": _ours(kernels, "default"), "eclipse-nn": functools.partial(theirs, kernels)}
+        sides = {
+            "lipjax": _ours(kernels, "default"),
+            "eclipse-nn": functools.partial(theirs, kernels),
+        }
         _compare(f"MLP {depth} × {width}", sides, repeats=5)
 
 
 def against_lipsdp() -> None:
+    _ours(_kernels(2, 2, 2), "tight")()  # Imports are not timed.
     for widths in [(20, 30, 30, 10), (100, 100, 100, 10)]:
         kernels = _kernels(*widths)
         solve = functools.partial(lipsdp, kernels, solver="SCS", time_limit_secs=_SOLVER_LIMIT)
@@ -113,7 +118,7 @@ def large_networks() -> None:
         x = np.zeros((1, size, size, 3), "float32")
         variables = jax.tree.map(draw, jax.eval_shape(module.init, jax.random.key(0), x))
         bound = functools.partial(lipjax.upper_bound, functools.partial(module.apply, variables), x)
-        _compare(f"{name} at {size}×{size}", {"lipjax": lambda bound=bound: bound().value})  # type: ignore[misc]
+        _compare(f"{name} at {size}×{size}", {"lipjax": bound})
     print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB")
 
 

@@ -1,6 +1,7 @@
 """Proved radii within which a classifier's predictions cannot change."""
 
 import dataclasses
+import hashlib
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -73,9 +74,9 @@ def prove(f: Model, x: Any, norm: float = 2, method: str = "pairwise") -> Proof:
         log_pairwise = np.full((program.outputs,) * 2, best.log_constant + math.log(2) / dual(p))
         log_pairwise += 4 * best.slack
         np.fill_diagonal(log_pairwise, logs.ZERO)
-    # Every method takes its allowance from the walk of the default, unless it has none.
+    # The tight method takes the default's allowance, so that its radii are never the shorter.
     scales = {
-        s: min(found, key=lambda a: a.method == "tight").output_scale
+        s: min(found, key=lambda analysis: analysis.method == "tight").output_scale
         for s, found in analyses.items()
     }
     bound = dataclasses.replace(best.bound, method=_METHODS[method])
@@ -92,6 +93,7 @@ class Certificate:
       labels: the true classes.
       allowance: what was taken off each example's margins for rounding, in units of the logits.
       proof: the constants behind the radii. Pass it to `certify` to use them on other data.
+      digest: the SHA-256 of the inputs.
     """
 
     radius: np.ndarray
@@ -99,6 +101,7 @@ class Certificate:
     labels: np.ndarray
     allowance: np.ndarray
     proof: Proof
+    digest: str
 
     @property
     def bound(self) -> Bound:
@@ -206,6 +209,7 @@ def certify(
     method: str = "pairwise",
     *,
     proof: Proof | None = None,
+    like: Certificate | None = None,
 ) -> Certificate:
     """Prove, for each example, a radius within which the classifier `f` stays right.
 
@@ -221,6 +225,7 @@ def certify(
         bound's. `"paper"` is Proposition 1, K = 2^(1/q) · k with `upper_bound`'s k, and
         `"product"` is the same with the papers' own k, the plain product of norms.
       proof: an earlier certificate's `proof`, or `prove`'s, for the same `f`, norm and method.
+      like: an earlier certificate for the same `f` and `x`, whose forward pass is used again.
 
     >>> c = certify(lambda x: x, np.array([[3.0, 1.0], [0.0, 1.0]], "float32"), [0, 0], math.inf)
     >>> c.radius.round(4).tolist(), c.accuracy(0.5)
@@ -237,13 +242,16 @@ def certify(
             f"{proof.shape}. Pass the same f, norm and method with it, or leave it out."
         )
     labels = check_labels(y, len(x), len(proof.log_pairwise))
-    logits = predict(as_logits(f), x, float64=True)
+    digest = hashlib.sha256(np.ascontiguousarray(x).view(np.uint8).data).hexdigest()
+    if like is not None and (like.proof.model is not f or like.digest != digest):
+        raise InputError("`like` certifies another model or other inputs. Leave it out.")
+    logits = predict(as_logits(f), x, float64=True) if like is None else like.logits
     allowance = _allowance(proof, x, logits)
     with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
         gaps = _gaps(logits, labels) - allowance[:, None]
         is_safe = np.isfinite(logits).all(axis=1) & (gaps > 0).all(axis=1)
         radii = np.exp(np.log(gaps) - proof.log_pairwise[labels]).min(axis=1)
-    return Certificate(np.where(is_safe, radii, 0.0), logits, labels, allowance, proof)
+    return Certificate(np.where(is_safe, radii, 0.0), logits, labels, allowance, proof, digest)
 
 
 def _gaps(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -124,6 +124,13 @@ def test_a_proof_is_reused_only_where_it_holds():
             certify(f, X, Y, norm, proof=first.proof)
 
 
+def test_a_forward_pass_is_reused_only_for_the_same_inputs():
+    first = certify(linear, X, Y)
+    assert certify(linear, X, Y, 1, "paper", like=first).logits is first.logits
+    with pytest.raises(InputError, match="other inputs"):
+        certify(linear, X[::-1], Y, like=first)
+
+
 def test_risk_bounds():
     found = [risk.clopper_pearson(errors, 10_000) for errors in (0, 100, 1000, 10_000)]
     assert found == pytest.approx([0.0002995, 0.011797, 0.105071, 1], rel=1e-4)

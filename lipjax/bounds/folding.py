@@ -24,7 +24,7 @@ def fold(output: Step, *, products: bool = True) -> Step:
     for original in steps:
         step = dataclasses.replace(original, operands=tuple(folded[s] for s in original.operands))
         while len(step.operands) == 1 and readers[step.operands[0]] == 1:
-            merged = _padded(step.operands[0], step)
+            merged: Step | None = _padded(step.operands[0], step)
             if merged is None and products:
                 merged = _multiplied(step.operands[0], step)
             if merged is None:
@@ -121,8 +121,8 @@ def _padded(move: Step, convolution: Step) -> Linear | None:
         distinct, first = np.unique(line, return_index=True)
         originals.append(first[distinct >= 0])
         sources.append(np.where(line < 0, -1, np.searchsorted(distinct[distinct >= 0], line)))
-    core = padded[np.ix_(range(repeats), *originals, range(groups * channels))]
-    rebuilt = core[np.ix_(range(repeats), *sources, range(groups * channels))]
+    core = padded[np.ix_(np.arange(repeats), *originals, np.arange(groups * channels))]
+    rebuilt = core[np.ix_(np.arange(repeats), *sources, np.arange(groups * channels))]
     inside = functools.reduce(np.logical_and.outer, [source >= 0 for source in sources])
     is_padding = np.array_equal(np.where(inside[..., None], rebuilt, -1), padded)
     if not is_padding or core.min() < 0 or np.bincount(core.ravel()).max() > 1:

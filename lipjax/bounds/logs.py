@@ -79,7 +79,7 @@ def normalised(array: Any) -> tuple[Any, Log]:
         largest = jnp.abs(frozen(array)).max()
         scale = jnp.where(largest > 0, largest, 1)
         return array / scale, jnp.log(scale)
-    exponent = math.frexp(max(array.max(initial=0), -array.min(initial=0)))[1]
+    exponent = math.frexp(max(float(array.max(initial=0)), -float(array.min(initial=0))))[1]
     exponent = max(exponent, -1000)
     return np.multiply(array, 2.0**-exponent, dtype=np.float64), exponent * math.log(2)
 

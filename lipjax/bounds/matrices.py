@@ -1,14 +1,31 @@
 """Proved spectral norms of matrices, in float64 and rounded outwards."""
 
+import functools
 import math
+from typing import Any
 
 import numpy as np
 from scipy import linalg
+from threadpoolctl import ThreadpoolController
 
 from lipjax.bounds.logs import ROUNDOFF
 
 _SMALL = 64  # Up to this order, a batched eigensolver beats one factorisation per matrix.
 _LANCZOS_STEPS = 96
+
+
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def one_thread() -> Any:
+    """Return a context in which BLAS uses one thread.
+
+    A proof alternates between NumPy's and SciPy's BLAS, whose idle threads spin. Left alone they
+    starve each other, and on a busy machine a proof takes ten times as long.
+    """
+    return _thread_pools().limit(limits=1, user_api="blas")
 
 
 def outwards(terms: int) -> float:
@@ -85,7 +102,8 @@ def guess_largest_eigenvalue(lower: np.ndarray, tolerance: float) -> float:
     vector = np.random.default_rng(0).standard_normal(len(lower)).astype(lower.dtype)
     vector /= np.linalg.norm(vector)
     previous, length, guess = np.zeros_like(vector), 0.0, 0.0
-    diagonal, beside = [], []
+    diagonal: list[float] = []
+    beside: list[float] = []
     for step in range(1, _LANCZOS_STEPS + 1):
         residual = multiply(1.0, lower, vector, beta=-length, y=previous, lower=True)
         diagonal.append(np.vdot(vector, residual).real)

@@ -13,8 +13,11 @@ from lipjax.bounds.matrices import outwards
 from lipjax.bounds.multipliers import Dense, Multiplier
 from lipjax.bounds.steps import Linear, Mask, Step
 from lipjax.bounds.stretches import Member, dense_stretches
-from lipjax.bounds.walk import Whitened
+from lipjax.bounds.walk import Root, Whitened
 from lipjax.norms import dual
+
+# ½ is ECLipsE-Fast, which is never above the product of the norms. 0.7 is usually below both.
+_UNIFORM_MULTIPLIERS = (0.5, 0.7)
 
 
 class Selection(NamedTuple):
@@ -97,21 +100,27 @@ class ProvedNorms(ProductNorms):
 
     def _stretch(self, run: Sequence[Member], needed: Mapping[Step, Mask]) -> dict[Step, Whitened]:
         by_layer = [_dense(member, needed[member.step]) for member in run]
-        by_group = [self._prove(layers) for layers in zip(*by_layer, strict=True)]
+        by_group = [self._proofs(layers) for layers in zip(*by_layer, strict=True)]
+        start = run[0].step.operands[0]
         found: dict[Step, Whitened] = {}
-        for (step, _), results in zip(run, zip(*by_group, strict=True), strict=True):
-            roots, gains = zip(*results, strict=True)
-            scale, gross = max(r.scale for r in roots), max(r.gross for r in roots)
-            kernels = [r.kernel * math.exp(r.scale - scale) for r in roots if len(roots) > 1]
-            kernel = np.stack(kernels) if kernels else roots[0].kernel[None]
-            found[step] = Whitened(run[0].step.operands[0], kernel, scale, gross, max(gains))
+        for i, (step, _) in enumerate(run):
+            gain = max(min(proof[i][1] for proof in proofs) for proofs in by_group)
+            roots = [
+                _stacked([proof[i][0] for proof in same]) for same in zip(*by_group, strict=True)
+            ]
+            found[step] = Whitened(start, gain, roots)
         return found
 
-    def _prove(self, layers: Sequence[Dense]) -> list[tuple[Dense, float]]:
-        candidates = [[Multiplier()] * (len(layers) - 1)]
-        if self.method == "tight" and all(layer.kernel.any() for layer in layers):
+    def _proofs(self, layers: Sequence[Dense]) -> list[list[tuple[Dense, float]]]:
+        candidates = [[Multiplier(None, c)] * (len(layers) - 1) for c in _UNIFORM_MULTIPLIERS]
+        if self.method == "tight":
             candidates.append(multipliers.descend([layer.kernel for layer in layers]))
-        return min((multipliers.prove(layers, c) for c in candidates), key=lambda r: r[-1][1])
+        return [multipliers.prove(layers, candidate) for candidate in candidates]
+
+
+def _stacked(groups: Sequence[Dense]) -> Root:
+    scale, gross = max(group.scale for group in groups), max(group.gross for group in groups)
+    return Root(np.stack([g.kernel * math.exp(g.scale - scale) for g in groups]), scale, gross)
 
 
 def _dense(member: Member, needed: Mask) -> list[Dense]:

@@ -24,6 +24,7 @@ from lipjax.norms import dual
 
 _MOST_DENSE = 2  # Dense steps to pull back through: a stack's last layer, and its members'.
 _MOST_VISITS = 1024
+_DEEPEST = 160
 _MOST_ENTRIES = 2**24
 
 
@@ -38,13 +39,15 @@ class _Rows:
     scale: Log = 0.0
     gross: float = 0.0
     dense: int = 0
+    depth: int = 0
 
-    def then(self, matrix: Any, step: Step | None = None, scale: Log = 0.0) -> "_Rows":
+    def then(self, matrix: Any, step: Step, scale: Log = 0.0) -> "_Rows":
+        """Return the functions exp(scale) · `matrix` of the operand of `step`."""
         matrix, size = logs.normalised(matrix)
-        is_proof = step is not None and logs.namespace(matrix, scale) is np
-        gross = self.gross + (rounding.gross(step) if is_proof else 0.0)  # type: ignore[arg-type]
+        is_proof = logs.namespace(matrix, scale) is np
+        gross = self.gross + (rounding.gross(step) if is_proof else 0.0)
         dense = self.dense + isinstance(step, Linear)
-        return _Rows(matrix, self.scale + scale + size, gross, dense)
+        return _Rows(matrix, self.scale + scale + size, gross, dense, self.depth + 1)
 
 
 class Head:
@@ -88,7 +91,9 @@ class Head:
             return self._measured(rows, measure, logs.ZERO)
         total = self.links[step].total
         width = len(rows.matrix) * max((operand.size for operand in step.operands), default=0)
-        affordable = self._visits < _MOST_VISITS and width <= _MOST_ENTRIES
+        affordable = (
+            self._visits < _MOST_VISITS and rows.depth < _DEEPEST and width <= _MOST_ENTRIES
+        )
         if rows.dense:  # Past the first dense step, each further one costs more and gains less.
             affordable = affordable and width * len(rows.matrix) <= _MOST_ENTRIES
         parts = self._parts(step, rows, measure) if affordable else None
@@ -118,7 +123,10 @@ class Head:
             scaled = (matrix.reshape(-1, *step.factor.shape) * factor).reshape(matrix.shape)
             earlier = [rows.then(scaled, step, scale)]
         elif isinstance(step, Sum) and rows.dense < _MOST_DENSE:
-            earlier = [dataclasses.replace(rows, matrix=sign * matrix) for sign in step.signs]
+            earlier = [
+                dataclasses.replace(rows, matrix=sign * matrix, depth=rows.depth + 1)
+                for sign in step.signs
+            ]
         elif isinstance(step, Move):
             ends = np.cumsum([operand.size for operand in step.operands])
             gathered = _scattered(matrix, step.index, ends[-1])
@@ -136,41 +144,42 @@ class Head:
         return [self._pull(s, r, measure) for s, r in zip(step.operands, earlier, strict=True)]
 
     def _through_dense(self, step: Linear, rows: _Rows, measure: Any) -> list[Log]:
-        blocks = rows.matrix[:, step.outputs[:, 0]]  # (function, repeat, group, channel)
-        count = len(blocks)
-
-        def product(blocks: Any, kernel: Any, scale: Log) -> _Rows:
-            kernel, size = logs.normalised(kernel)
-            pulled = (
-                blocks.swapaxes(1, 2).swapaxes(0, 1) @ kernel.swapaxes(1, 2)[:, None]
-            ).transpose(1, 2, 0, 3)
-            return rows.then(pulled.reshape(count, -1), step, scale + size)
-
-        def whitened(link: Link, blocks: Any, links: Mapping[Step, Link]) -> Log | None:
-            found = link.whitened
-            if found is None or (len(found.kernel), found.kernel.shape[2]) != blocks.shape[2:]:
-                return None
-            pulled = product(blocks, found.kernel, found.scale)
-            pulled = dataclasses.replace(pulled, gross=rows.gross + found.gross)
-            return self._measured(pulled, measure, links[found.start].total)
-
+        blocks = rows.matrix[:, step.outputs[:, 0]]
         (operand,) = step.operands
+
+        def jointly(blocks: Any, links: Mapping[Step, Link]) -> Log | None:
+            """Bound `blocks` by the dense stretch that ends in `step`, if there is one."""
+            found = links[step].whitened
+            if found is None or found.roots[0].kernel.shape[::2] != blocks.shape[2:]:
+                return None
+            bounds = []
+            for kernel, scale, gross in found.roots:
+                pulled = _times(rows, blocks, kernel, step, scale)
+                pulled = dataclasses.replace(pulled, gross=rows.gross + gross)
+                bounds.append(self._measured(pulled, measure, links[found.start].total))
+            return functools.reduce(logs.least, bounds)
+
+        def alone(group: int, links: Mapping[Step, Link]) -> Log:
+            own = slice(group, group + 1)
+            if (joint := jointly(blocks[:, :, own], links)) is not None:
+                return joint
+            pulled = _times(rows, blocks[:, :, own], step.kernel[own, 0], step, step.scale)
+            return self._measured(pulled, measure, links[operand].total)
+
         if members := self.links[step].members:
-            parts = []
-            for group, links in members.items():
-                own = blocks[:, :, group : group + 1]
-                part = whitened(links[step], own, links)
-                if part is None:
-                    pulled = product(own, step.kernel[group : group + 1, 0], step.scale)
-                    part = self._measured(pulled, measure, links[operand].total)
-                parts.append(part)
-            return parts
-        joint = whitened(self.links[step], blocks, self.links)
-        if joint is not None:
+            return [alone(group, links) for group, links in members.items()]
+        if (joint := jointly(blocks, self.links)) is not None:
             return [joint]
-        pulled = product(blocks, step.kernel[:, 0], step.scale)
+        pulled = _times(rows, blocks, step.kernel[:, 0], step, step.scale)
         matrix = _scattered(pulled.matrix, step.inputs.ravel(), operand.size)
         return [self._pull(operand, dataclasses.replace(pulled, matrix=matrix), measure)]
+
+
+def _times(rows: _Rows, blocks: Any, kernel: Any, step: Linear, scale: Log) -> _Rows:
+    """Pull (function, repeat, group, out) `blocks` of `rows` through a (group, in, out) kernel."""
+    kernel, size = logs.normalised(kernel)
+    pulled = blocks.transpose(1, 2, 0, 3) @ kernel.swapaxes(1, 2)
+    return rows.then(pulled.transpose(2, 0, 1, 3).reshape(len(blocks), -1), step, scale + size)
 
 
 def _scattered(matrix: Any, index: np.ndarray, size: int) -> Any:
@@ -180,7 +189,7 @@ def _scattered(matrix: Any, index: np.ndarray, size: int) -> Any:
     xp = logs.namespace(matrix)
     total = xp.zeros((len(matrix), size + 1), matrix.dtype)
     if xp is np:
-        np.add.at(total, (slice(None), index), matrix)
+        np.add.at(total.T, index, matrix.T)
         return total[:, :-1]
     return total.at[:, index].add(matrix)[:, :-1]
 

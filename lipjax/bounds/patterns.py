@@ -74,6 +74,7 @@ def _squared(term: Term) -> Term | None:
     is_square = (
         term.op == "square"
         or (term.op == "integer_pow" and term.params["y"] == 2)
+        or (term.op == "pow" and _number(term.args[1]) == 2)
         or (term.op == "mul" and term.args[0] is term.args[1])
     )
     return term.variables[0] if is_square else None

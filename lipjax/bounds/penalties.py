@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,7 +24,7 @@ from lipjax.bounds.steps import Linear
 from lipjax.bounds.windows import Window
 from lipjax.checks import check_count, check_norm
 from lipjax.execution import Model
-from lipjax.execution.graph import Graph
+from lipjax.execution.graph import Graph, signature
 
 State = dict[str, jax.Array]
 """The leading singular vector of each linear layer, as far as power iteration has found it."""
@@ -38,13 +38,18 @@ class Estimate(NamedTuple):
 
     Attributes:
       log_constant: the logarithm of the product of the layers' norms.
-      pairwise: K[y, j], the constant of f_y − f_j, if it was asked for.
+      log_pairwise: that of K[y, j], the constant of f_y − f_j, if it was asked for.
       state: what to pass to the next call.
     """
 
     log_constant: jax.Array
-    pairwise: jax.Array | None
+    log_pairwise: jax.Array | None
     state: State
+
+    @property
+    def pairwise(self) -> jax.Array | None:
+        """K, with zeros on its diagonal."""
+        return None if self.log_pairwise is None else jnp.exp(self.log_pairwise)
 
 
 class _EstimatedNorms(ProductNorms):
@@ -125,27 +130,44 @@ def _estimate(graph: Graph, p: float, state: State, iterations: int, pairwise: b
     norms = _EstimatedNorms(program, p, state, iterations)
     head = Head(program, norms, examples=1)
     total = jnp.asarray(head.total(), float)
-    return Estimate(total, jnp.exp(head.pairwise(total)) if pairwise else None, norms.after)
+    return Estimate(total, head.pairwise(total) if pairwise else None, norms.after)
 
 
-def _cold(f: Model, x: Any, norm: float, pairwise: bool) -> Estimate:
-    """Estimate in one compiled call, with the weights as its arguments."""
+@dataclasses.dataclass(frozen=True)
+class _Computation:
+    """A function that equals any other with the same jaxpr."""
+
+    key: Hashable
+    function: Callable[..., Estimate] = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(computation: _Computation) -> Callable[..., Estimate]:
+    return computation.function
+
+
+def _cold(f: Model, x: Any, norm: float) -> Estimate:
+    """Estimate in one call, which is compiled once for all weights of the same model."""
     p, graph = check_norm(norm), trace_model(f, x)
     weights = {
         value: array
         for value, array in graph.constants.items()
-        if value.ndim and jnp.issubdtype(value.dtype, jnp.floating)
+        if isinstance(array, jax.core.Tracer)
+        or (value.ndim and jnp.issubdtype(value.dtype, jnp.floating))
     }
-    read_graph(graph, products=False)  # Refuses what only the weights' values can show.
+    if not any(isinstance(array, jax.core.Tracer) for array in weights.values()):
+        read_graph(graph, products=False)  # Refuses what only the weights' values can show.
+    slots, fixed = list(weights), {v: a for v, a in graph.constants.items() if v not in weights}
+    graph = dataclasses.replace(graph, constants=fixed)
 
+    @jax.jit
     def compute(arrays: Sequence[jax.Array]) -> Estimate:
-        constants: Mapping[Any, Any] = {
-            **graph.constants,
-            **dict(zip(weights, arrays, strict=True)),
-        }
-        return _estimate(dataclasses.replace(graph, constants=constants), p, {}, 1, pairwise)
+        constants = fixed | dict(zip(slots, arrays, strict=True))
+        return _estimate(dataclasses.replace(graph, constants=constants), p, {}, 1, pairwise=False)
 
-    return jax.jit(compute)(list(weights.values()))
+    traced = compute.trace(list(weights.values()))
+    key = signature(traced.jaxpr), jax.tree.structure(traced.out_info)
+    return _compiled(_Computation(key, compute))(list(weights.values()))
 
 
 def penalty(f: Model, x: Any, norm: float = 2, log: bool = False) -> jax.Array:
@@ -164,13 +186,13 @@ def penalty(f: Model, x: Any, norm: float = 2, log: bool = False) -> jax.Array:
     Array([[0.6],
            [0.8]], dtype=float32)
     """
-    log_constant = _cold(f, x, norm, pairwise=False).log_constant
+    log_constant = _cold(f, x, norm).log_constant
     return log_constant if log else jnp.exp(log_constant)
 
 
 def warm_start(f: Model, x: Any, norm: float = 2) -> State:
     """Return the converged state with which to call `estimate` for the first time."""
-    return _cold(f, x, norm, pairwise=False).state
+    return _cold(f, x, norm).state
 
 
 def estimate(

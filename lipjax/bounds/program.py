@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -73,6 +74,11 @@ def read_graph(graph: Graph, *, products: bool = True, larger: Graph | None = No
 def read_model(f: Model, x: Any, *, products: bool = True) -> Program:
     """Translate `f`, with every check that a proof needs."""
     graph = trace_model(f, x)
+    if any(isinstance(array, jax.core.Tracer) for array in graph.constants.values()):
+        raise InputError(
+            "A proof needs the values of the weights, so it cannot run under jit, grad or vmap. "
+            "Use lipjax.penalty there."
+        )
     is_narrow = max(math.prod(value.shape) for value in graph.varying) <= _NARROW
     return read_graph(graph, products=products, larger=trace_model(f, x, 17 if is_narrow else 3))
 

@@ -9,6 +9,7 @@ import numpy as np
 from tabulate import tabulate
 
 from lipjax.bounds import logs, rounding
+from lipjax.bounds.matrices import one_thread
 from lipjax.bounds.operators import ProvedNorms
 from lipjax.bounds.pairwise import Head
 from lipjax.bounds.program import Program, read_model
@@ -113,17 +114,20 @@ class Analysis:
 
     def __init__(self, program: Program, p: float, method: str) -> None:
         self.program, self.p, self.method = program, p, method
-        self.head = Head(program, ProvedNorms(p, method))
+        with one_thread():
+            self.head = Head(program, ProvedNorms(p, method))
+            total = float(self.head.total())
         # Sums of logarithms round too.
         totals = [abs(link.total) for link in self.head.links.values()]
         largest = max(total for total in totals if total < -logs.ZERO / 1e3)
         self.slack = 4 * logs.ROUNDOFF * len(program.steps) * (largest + 256)
-        self.log_constant = float(self.head.total()) + self.slack
+        self.log_constant = total + self.slack
 
     @functools.cached_property
     def log_pairwise(self) -> np.ndarray:
         """The log of K[y, j], the constant of f_y − f_j."""
-        return self.head.pairwise(self.log_constant - self.slack) + self.slack
+        with one_thread():
+            return self.head.pairwise(self.log_constant - self.slack) + self.slack
 
     @functools.cached_property
     def output_scale(self) -> tuple[float, float, float]:

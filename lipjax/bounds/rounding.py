@@ -18,8 +18,8 @@ def gross(step: Step) -> float:
     if isinstance(step, Linear):
         if step.parts:
             return sum(map(gross, step.parts))
-        size = np.abs(step.kernel)
-        return float(logs.log(max(size.sum((1, axis), dtype=float).max() for axis in (2, 3))))
+        size = np.abs(step.kernel, dtype=float)
+        return float(logs.log(max(size.sum((1, axis)).max() for axis in (2, 3))))
     if isinstance(step, Scale):
         return float(logs.log(step.factor.magnitude))
     everything = np.ones(step.size, bool)

@@ -202,7 +202,7 @@ def _pool(term: Term, _: Context) -> Plan:
     return _single(Pool, term, source, incidence=incidence, sums=term.op.endswith("sum"))
 
 
-def _grouped(array: Any, *groups: Sequence[int]) -> Any:
+def _grouped(array: Any, *groups: Any) -> Any:
     """Transpose and reshape `array`, so that each of `groups` of axes becomes one axis."""
     sizes = [math.prod(array.shape[axis] for axis in group) for group in groups]
     return array.transpose([axis for group in groups for axis in group]).reshape(sizes)
@@ -265,7 +265,7 @@ def _convolution(term: Term, _: Context) -> Plan:
         source,
         operation="convolution",
         kernel=taps.reshape(*taps.shape[:2], groups, -1).transpose(2, 0, 1, 3),
-        windows=tuple(Window(*map(int, axis)) for axis in axes),
+        windows=tuple(Window(*axis) for axis in axes),
         inputs=layout(source.shape, image),
         outputs=layout(term.shape, result),
     )

@@ -100,6 +100,7 @@ def simplify(graph: Graph) -> tuple[list[Term], Term | Constant]:
     known: dict[Value, Term | Constant] = {graph.input: source}
     known |= {value: _constant(array, value.shape) for value, array in graph.constants.items()}
     made: dict[Hashable, Term] = {None: source}
+    decisive = _decisive(graph)
     for node in graph.nodes:
         args = tuple(known[value] for value in node.inputs)
         results: list[Any]
@@ -110,6 +111,8 @@ def simplify(graph: Graph) -> tuple[list[Term], Term | Constant]:
             results = list(args)
         elif all(isinstance(arg, Constant) for arg in args):
             results = _evaluate(node, args)
+            if not decisive.isdisjoint(node.outputs):
+                results = [_rounded(c, v.dtype) for c, v in zip(results, node.outputs, strict=True)]
         elif (same := _passed_through(node, args, source.dtype)) is not None:
             results = [same]
         else:
@@ -136,6 +139,25 @@ def check_finite(term: Term, *constants: Constant) -> None:
         )
 
 
+def _decisive(graph: Graph) -> set[Value]:
+    """Return the constants that lead to an index, a mask or another jump.
+
+    These keep the model's own precision: in float64 they could fall on the other side of it.
+    """
+    found: set[Value] = set()
+    for node in reversed(graph.nodes):
+        jumps = node.op in {"ceil", "floor", "rem", "round", "sign"} or not all(
+            jnp.issubdtype(value.dtype, jnp.floating) for value in node.outputs
+        )
+        if graph.varying.isdisjoint(node.inputs) and (jumps or not found.isdisjoint(node.outputs)):
+            found.update(node.inputs)
+    return found
+
+
+def _rounded(constant: Constant, dtype: Any) -> Constant:
+    return Constant(constant.array.astype(dtype), constant.shape) if constant.known else constant
+
+
 def _constant(array: Any, shape: tuple[int, ...]) -> Constant:
     is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)
     return Constant(
@@ -153,9 +175,9 @@ def _passed_through(node: Node, args: tuple[Any, ...], precision: Any) -> Term |
         is_zero = args[1].array.size == 1 and args[1].scalar == 0
         return args[0] if is_zero and args[0].shape == output.shape else None
     if node.op == "select_n" and isinstance(args[0], Constant):
-        which = args[0].scalar
-        if which in range(len(args) - 1) and args[1 + int(which)].shape == output.shape:
-            return args[1 + int(which)]
+        which, cases = args[0].scalar, dict(enumerate(args[1:]))
+        chosen = None if which is None else cases.get(int(which))
+        return chosen if chosen is not None and chosen.shape == output.shape else None
     return None
 
 

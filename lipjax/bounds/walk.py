@@ -21,18 +21,24 @@ from lipjax.bounds.steps import MOST_GROUPS, Linear, Mask, Move, Step, Sum, need
 from lipjax.norms import dual
 
 
-class Whitened(NamedTuple):
-    """A dense step, with all that leads to it from `start` moved into its kernel.
+class Root(NamedTuple):
+    """A dense step's kernel, with all that leads to it from the start of its stretch moved in.
 
-    For each vector v, |Δ(v · step)| ≤ exp(scale) · ‖kernel · v‖₂ · ‖Δstart‖₂. `gain` is the log of
-    the constant from `start`, and `gross` is as in `rounding`.
+    For each vector v, |Δ(v · step)| ≤ exp(scale) · ‖kernel · v‖₂ · ‖Δstart‖₂. `gross` is as in
+    `rounding`.
     """
 
-    start: Step
     kernel: np.ndarray
     scale: float
     gross: float
+
+
+class Whitened(NamedTuple):
+    """The log `gain` of a dense step's constant from `start`, and a root for each proof of one."""
+
+    start: Step
     gain: float
+    roots: Sequence[Root]
 
 
 class Norms(Protocol):

@@ -43,6 +43,21 @@ def test_the_penalty_matches_the_proved_bound(p):
     )
 
 
+def test_other_weights_compile_nothing(caplog):
+    first, second = (
+        [RNG.random((3, 200), "float32"), RNG.random((200, 200), "float32")] for _ in "ab"
+    )
+
+    def value(weights):
+        return penalty(lambda x: jax.nn.relu(x @ weights[0]) @ weights[1], np.zeros((1, 3)))
+
+    value(first)
+    with jax.log_compiles():
+        found = float(value(second))
+    assert "Compiling" not in caplog.text
+    assert found == pytest.approx(math.prod(np.linalg.norm(w, 2) for w in second), rel=1e-5)
+
+
 def test_the_gradient_of_a_spectral_norm():
     w = RNG.normal(size=(4, 3)).astype("float32")
     u, _, vt = np.linalg.svd(w)
@@ -82,12 +97,12 @@ def test_a_warm_start_follows_the_weights(p, one_versus_all):
     structure = jax.tree.structure(state)
     step = jax.jit(lambda variables, state: estimate(model(variables), X, p, state))
     for _ in range(200):
-        log_constant, pairwise, state = step(variables, state)
+        log_constant, log_pairwise, state = step(variables, state)
     assert jax.tree.structure(state) == structure
     proof = prove(model(variables), X, p)
     assert math.exp(log_constant) == pytest.approx(proof.bound.value, rel=1e-3)
     if p == 2:
-        np.testing.assert_allclose(pairwise, proof.pairwise, rtol=1e-3)
+        np.testing.assert_allclose(np.exp(log_pairwise), proof.pairwise, rtol=1e-3)
 
 
 def test_pairwise_constants_have_the_gradient_of_the_closed_form():

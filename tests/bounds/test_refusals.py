@@ -105,6 +105,11 @@ def test_dropout_only_in_inference():
         upper_bound(lambda x: dropout(x, False), X)
 
 
+def test_a_proof_needs_concrete_weights():
+    with pytest.raises(InputError, match=r"lipjax\.penalty"):
+        jax.eval_shape(lambda w: upper_bound(lambda x: x * w, X).value, 2.0)
+
+
 def test_a_stated_derivative_is_not_believed():
     assert upper_bound(claims_a_small_derivative, X).value == pytest.approx(5)
 

@@ -41,23 +41,28 @@ def product(weights):
     return math.prod(np.linalg.norm(w.astype(float), 2) for w in weights)
 
 
-def eclipse_fast(weights):
+def eclipse(weights, c):
+    """ECLipsE with one multiplier for each layer. Its Fast form has c = ½."""
     m = np.eye(len(weights[0]))
     for w in weights:
         f = w.T @ np.linalg.solve(m, w)
-        step = 2 / np.linalg.eigvalsh(f)[-1]
-        m = step * np.eye(len(f)) - step**2 / 4 * f
-    return math.sqrt(2 / step)
+        largest = np.linalg.eigvalsh(f)[-1]
+        m = 4 * c / largest * (np.eye(len(f)) - c / largest * f)
+    return math.sqrt(largest)
+
+
+def best_eclipse(weights):
+    return min(eclipse(weights, c) for c in (0.5, 0.7))
 
 
 @pytest.mark.parametrize("widths", [(5, 12, 12, 9, 3), (5, 150, 200, 140)])
-def test_default_is_eclipse_fast_and_product_is_the_product(widths):
+def test_default_is_eclipse_and_product_is_the_product(widths):
     weights = kernels(0, *widths)
     f = functools.partial(perceptron, weights)
-    assert upper_bound(f, X).value == pytest.approx(eclipse_fast(weights), rel=1e-7)
+    assert upper_bound(f, X).value == pytest.approx(best_eclipse(weights), rel=1e-7)
     assert upper_bound(f, X, method="product").value == pytest.approx(product(weights), rel=1e-6)
     squashed = upper_bound(functools.partial(f, activation=jax.nn.sigmoid), X).value
-    assert squashed == pytest.approx(eclipse_fast(weights) / 4 ** (len(weights) - 1), rel=1e-7)
+    assert squashed == pytest.approx(best_eclipse(weights) / 4 ** (len(weights) - 1), rel=1e-7)
 
 
 @pytest.mark.parametrize("method", ["default", "tight"])
@@ -142,7 +147,7 @@ def test_ovanets_meet_equation_14(p):
 def test_equinox():
     eqx = pytest.importorskip("equinox")
     net = eqx.nn.MLP(5, 3, 8, 1, key=jax.random.key(0))
-    expected = eclipse_fast([np.asarray(layer.weight.T, float) for layer in net.layers])
+    expected = best_eclipse([np.asarray(layer.weight.T, float) for layer in net.layers])
     assert upper_bound(jax.vmap(net), X).value == pytest.approx(expected)
     assert upper_bound(jax.vmap(eqx.nn.LayerNorm(5, eps=0.01)), X).value == pytest.approx(10)
 

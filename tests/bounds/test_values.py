@@ -80,6 +80,9 @@ VECTORS = {
     "log softmax": (jax.nn.log_softmax, (5, math.sqrt(6), 2)),
     "normalised input": (lambda x: (x - 0.5) / np.float32([1, 2, 0.25] * 2), (4, 4, 4)),
     "bounded square": (lambda x: jnp.clip(x, -1, 3) ** 2, (6, 6, 6)),
+    # The mask is that of float32, in which 1 + 1e-9 is 1.
+    "rounded mask": (lambda x: jnp.where(jnp.ones(6) + 1e-9 > 1, x, 3 * x), (3, 3, 3)),
+    "integer weights": (lambda x: x @ np.full((6, 1), -128, "int8"), (128, 128 * 6**0.5, 768)),
     "constant": (lambda x: jnp.ones_like(x), (0, 0, 0)),
     "zero weights": (lambda x: jax.nn.relu(x @ np.zeros((6, 3), "float32")) @ W, (0, 0, 0)),
     "mapped over the batch": (lambda x: lax.map(lambda v: abs(v[:3] @ W), x), (11, 9.525518, 12)),
