@@ -17,6 +17,7 @@ Model = Callable[[Any], Any]
 
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
 _CUSTOM_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
+_JUMPS = {"ceil", "floor", "rem", "round", "sign"}
 _LONGEST_UNROLLED_SCAN = 1024
 
 
@@ -78,6 +79,21 @@ class Graph:
         for node in self.nodes:
             if not found.isdisjoint(node.inputs):
                 found.update(node.outputs)
+        return found
+
+    @functools.cached_property
+    def decisive(self) -> set[Value]:
+        """The constant values that lead to an index, a mask or another jump.
+
+        These must keep the model's own precision: in float64 they could fall on the other side.
+        """
+        found: set[Value] = set()
+        for node in reversed(self.nodes):
+            jumps = node.op in _JUMPS or not all(
+                jnp.issubdtype(value.dtype, jnp.floating) for value in node.outputs
+            )
+            if self.varying.isdisjoint(node.inputs) and (jumps or found.intersection(node.outputs)):
+                found.update(node.inputs)
         return found
 
     def ending_at(self, output: Value) -> "Graph":
@@ -178,6 +194,12 @@ def node_signature(node: Node) -> Hashable:
         rule = params.get("jvp_jaxpr_fun") or params["bwd"]
         params = {"primal": params["call_jaxpr"], "rule": rule.debug_info.func_src_info}
     return node.op, signature(params)
+
+
+def holds_code(node: Node) -> bool:
+    """Say whether a node runs code of fixed types: a loop's body, a branch or a callback."""
+    is_typed = "callback" in node.op or node.op == "bitcast_convert_type"
+    return is_typed or any(True for _ in core.jaxprs_in_params(dict(node.params)))
 
 
 def primal(node: Node) -> Graph | None:

@@ -204,3 +204,16 @@ def _max_pool_backward(window: tuple[int, int], winner: Array, g: Array) -> tupl
 
 
 max_pool.defvjp(_max_pool_forward, _max_pool_backward)
+
+
+@jax.custom_vjp
+def permute(x: Array, order: Array, inverse: Array) -> Array:
+    """Reorder axis 1. The derivative is then another gather, where JAX's is a slow scatter."""
+    moved = lax.optimization_barrier(x).at[:, order].get(mode="promise_in_bounds")
+    return lax.optimization_barrier(moved)
+
+
+permute.defvjp(
+    lambda x, order, inverse: (permute(x, order, inverse), (inverse, order)),
+    lambda orders, g: (permute(g, *orders), None, None),
+)

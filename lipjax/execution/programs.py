@@ -11,8 +11,9 @@ import numpy as np
 from jax import Array
 
 from lipjax.execution import devices
-from lipjax.execution.graph import Graph, Model, Node, Value, node_signature, run, signature, trace
+from lipjax.execution.graph import Graph, Model, Value, node_signature, run, signature, trace
 from lipjax.execution.tuning import Purpose, evaluate
+from lipjax.execution.widening import widened
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +42,7 @@ def stage(
     """
     graph = trace(f, shape, dtype, keep_derivatives=purpose is Purpose.SEARCH)
     with jax.enable_x64(float64 or jax.enable_x64.value):
-        plain, weights = _separate(_widened(graph) if float64 else graph)
+        plain, weights = _separate(widened(graph) if float64 else graph)
         program, prepare = _tune(plain, purpose, jax.enable_x64.value)
         return program, devices.place(prepare(weights), devices.replicated_sharding())
 
@@ -108,29 +109,3 @@ def _tune(plain: Program, purpose: Purpose, x64: bool) -> tuple[Program, Callabl
     prepared = jax.jit(prepare)
     prepared.trace([jax.ShapeDtypeStruct(value.shape, value.dtype) for value in plain.slots])
     return found[0], prepared
-
-
-def _widened(graph: Graph) -> Graph:
-    """Return the graph with float64 in place of every narrower float."""
-
-    def wide(item: Any) -> Any:
-        is_float = isinstance(item, np.dtype) and jnp.issubdtype(item, jnp.floating)
-        return np.dtype("float64") if is_float else item
-
-    @functools.cache
-    def twin(value: Value) -> Value:
-        return Value(value.shape, wide(value.dtype))
-
-    def widen(node: Node) -> Node:
-        return dataclasses.replace(
-            node,
-            params={name: wide(item) for name, item in node.params.items()},
-            inputs=tuple(map(twin, node.inputs)),
-            outputs=tuple(map(twin, node.outputs)),
-        )
-
-    constants = {
-        twin(v): np.asarray(array, "float64") if twin(v).dtype == "float64" else array
-        for v, array in graph.constants.items()
-    }
-    return Graph(twin(graph.input), twin(graph.output), tuple(map(widen, graph.nodes)), constants)

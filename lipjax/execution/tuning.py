@@ -84,6 +84,8 @@ class _Evaluation:
             self.arrays.update(zip(node.outputs, results, strict=True))
 
     def _rewritten(self, node: Node) -> bool:
+        if node.op == "gather":
+            return self._permutation(node)
         types = {value.dtype for value in node.inputs + node.outputs}
         if types not in ({np.dtype("float32")}, {np.dtype("float64")}):
             return False
@@ -148,6 +150,18 @@ class _Evaluation:
         else:
             return False
         self.arrays[node.outputs[0]] = result.reshape(node.outputs[0].shape)
+        return True
+
+    def _permutation(self, node: Node) -> bool:
+        (x, indices), numbers = node.inputs, node.params["dimension_numbers"]
+        order = self.arrays[indices]
+        if numbers != lax.GatherDimensionNumbers((0, 2), (1,), (1,)) or x.ndim != 3:
+            return False
+        if node.outputs[0].shape != x.shape or not isinstance(order, np.ndarray):
+            return False
+        if not np.array_equal(np.sort(order := order.ravel()), np.arange(x.shape[1])):
+            return False
+        self.arrays[node.outputs[0]] = kernels.permute(self.arrays[x], order, np.argsort(order))
         return True
 
     def _max_pool(self, node: Node) -> bool:

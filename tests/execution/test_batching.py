@@ -26,6 +26,19 @@ def test_float64_is_exact_and_changes_no_setting():
     assert not jax.config.jax_enable_x64
 
 
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: jnp.where(jnp.ones(5) + 1e-9 > 1, x, -x),
+        lambda x: x.astype(jnp.bfloat16).astype(x.dtype),
+        lambda x: lax.cond(x.sum() > 0, jnp.tanh, jnp.sin, x),
+        lambda x: x.at[:, 1].set(x[:, 0]).at[:, 2].add(1.0),
+    ],
+)
+def test_float64_computes_the_same_function(f):
+    np.testing.assert_allclose(lipjax.predict(f, X, float64=True), f(jnp.asarray(X)), atol=1e-6)
+
+
 def test_models_that_differ_in_any_way_are_not_confused():
     def looped(times):
         return lambda x: lax.while_loop(
