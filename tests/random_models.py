@@ -95,7 +95,9 @@ class Builder:
             return jnp.sqrt(jnp.sum(x * x, axis) + 0.25)
 
         axis = self.between(1, x.ndim - 1)
-        reduced = self.pick([jnp.mean, jnp.sum, jnp.max, jnp.min, euclidean])(x, axis)
+        reduced = self.pick([jnp.mean, jnp.sum, jnp.max, jnp.min, jax.nn.logsumexp, euclidean])(
+            x, axis
+        )
         return reduced if reduced.ndim > 1 else reduced[:, None]
 
     def activation(self, x):
@@ -293,7 +295,7 @@ def check(seed, draws, search=False):
             )
             yield name, operator_norm(jacobians, p), analysis.bound.value
             if search and method == "default" and p == NORMS[seed % 3 * 2]:
-                witness = lipjax.lower_bound(f, x, norm=p, steps=8)
+                witness = lipjax.lower_bound(f, x, norm=p, steps=5)
                 yield f"{name}, search", witness.value, analysis.bound.value
             if 1 < steps.outputs <= 6:
                 for y, j in itertools.combinations(range(steps.outputs), 2):

@@ -1,7 +1,7 @@
 """Elementwise stretches of a model that are functions of one array."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -14,7 +14,12 @@ from lipjax.bounds.terms import ELEMENTWISE, Constant, Term, check_finite, simpl
 from lipjax.execution.graph import trace
 
 # Interval arithmetic cannot tame these at infinity, so they are recognised by their whole formula.
-_NAMED = ("mish", "soft_sign", "squareplus")
+_NAMED: dict[str, Callable[..., Any]] = {
+    "logistic": lambda x: 1 / (1 + jnp.exp(-x)),
+    "mish": jax.nn.mish,
+    "soft_sign": jax.nn.soft_sign,
+    "squareplus": jax.nn.squareplus,
+}
 _LONGEST_FORMULA = 128
 _MOST_VARIANTS = 8192
 
@@ -141,7 +146,7 @@ class Stretches:
                     for a, value in zip(self._args(term), term.node.inputs, strict=False)
                 ]
                 name = self.named.get(term)
-                arrays[term] = getattr(jax.nn, name)(*args) if name else term.node.apply(*args)[0]
+                arrays[term] = _NAMED[name](*args) if name else term.node.apply(*args)[0]
             return arrays[lines[-1]]
 
         return jnp.abs(jax.jvp(evaluate, (x,), (jnp.ones_like(x),))[1]).max()
@@ -152,7 +157,7 @@ def _templates(dtype: Any) -> dict[str, Any]:
     """Return the terms to which the installed JAX traces the named activations."""
     if not jnp.issubdtype(dtype, jnp.floating):
         return {}
-    return {name: simplify(trace(getattr(jax.nn, name), (2,), dtype))[1] for name in _NAMED}
+    return {name: simplify(trace(f, (2,), dtype))[1] for name, f in _NAMED.items()}
 
 
 def _matches(template: Term | Constant, term: Term | Constant, found: list[Term]) -> bool:

@@ -219,6 +219,53 @@ def _euclidean(constant: float, width: int) -> Callable[[float], float]:
     return lambda p: constant * width ** abs(1 / 2 - 1 / p)
 
 
+def _exponentials(total: Term) -> tuple[Term, Term, np.ndarray] | None:
+    """Match Σ exp(z). Return the term exp(z), the term z, and z's elements in each sum."""
+    if total.op != "reduce_sum":
+        return None
+    exp, summed = origin(total.variables[0])
+    if exp.op != "exp":
+        return None
+    source, exponents = origin(exp.variables[0])
+    return exp, source, exponents[summed[runs(total.variables[0].shape, total.params["axes"])]]
+
+
+def _shift(source: Term, members: np.ndarray) -> tuple[Term, np.ndarray] | None:
+    """Match z − m, where all of a row loses one element of m. Return m and those elements."""
+    if source.op != "sub" or len(source.variables) != 2:
+        return None
+    shift, index = origin(source.variables[1])
+    index = index[members]
+    return (shift, index[:, 0]) if (index == index[:, :1]).all() else None
+
+
+def _log_sum_exp(term: Term) -> Pattern | None:
+    """Match log Σ exp(z), and log Σ exp(z − m) + m. Its gradient is a softmax."""
+    is_shifted = term.op == "add" and len(term.variables) == 2
+    log, rows = origin(term.variables[0]) if is_shifted else (term, None)
+    if log.op != "log":
+        return None
+    total, index = origin(log.variables[0])
+    if total.op == "abs":
+        total, earlier = origin(total.variables[0])
+        index = earlier[index]
+    if (found := _exponentials(total)) is None:
+        return None
+    _, source, members = found
+    if rows is not None:
+        index, shift, (added, elements) = (
+            index[rows],
+            _shift(source, members),
+            origin(term.variables[1]),
+        )
+        if shift is None or shift[0] is not added or not np.array_equal(shift[1][index], elements):
+            return None
+        source = source.variables[0]
+    return Pattern(
+        "logsumexp", source, members, index, 1, lambda _: 1.0, math.log(members.shape[1])
+    )
+
+
 def _softmax(term: Term) -> Pattern | None:
     """Match exp(z) / Σ exp(z) and z − log Σ exp(z)."""
     if term.op not in {"div", "sub"} or len(term.variables) != 2:
@@ -229,24 +276,18 @@ def _softmax(term: Term) -> Pattern | None:
             return None
         total, earlier = origin(total.variables[0])
         rows = earlier[rows]
-    if total.op != "reduce_sum":
+    if (found := _exponentials(total)) is None:
         return None
-    exp, summed = origin(total.variables[0])
-    if exp.op != "exp":
-        return None
-    source, exponents = origin(exp.variables[0])
-    members = exponents[summed[runs(total.variables[0].shape, total.params["axes"])]]
-    first, elements = origin(term.variables[0])
+    (exp, source, members), (first, elements) = found, origin(term.variables[0])
     if first is not (exp if term.op == "div" else source):
         return None
-    index = _places(members, exponents[elements] if term.op == "div" else elements, rows)
-    if index is None:
+    if term.op == "div":
+        elements = origin(exp.variables[0])[1][elements]
+    if (index := _places(members, elements, rows)) is None:
         return None
+    if _shift(source, members):  # Whatever a whole row is shifted by cancels.
+        source = source.variables[0]
     width = members.shape[1]
-    if source.op == "sub" and len(source.variables) == 2:
-        shift = origin(source.variables[1])[1][members]
-        if (shift == shift[:, :1]).all():  # Whatever a whole row is shifted by cancels.
-            source = source.variables[0]
     if term.op == "div":
         return Pattern("softmax", source, members, index, width, lambda _: 0.5, 1.0)
 
@@ -259,4 +300,4 @@ def _softmax(term: Term) -> Pattern | None:
 
 def recognise(term: Term) -> Pattern | None:
     """Return the pattern that ends in `term`, if there is one."""
-    return _softmax(term) or _normalisation(term) or _euclidean_pooling(term)
+    return _softmax(term) or _log_sum_exp(term) or _normalisation(term) or _euclidean_pooling(term)

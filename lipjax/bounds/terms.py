@@ -100,7 +100,6 @@ def simplify(graph: Graph) -> tuple[list[Term], Term | Constant]:
     known: dict[Value, Term | Constant] = {graph.input: source}
     known |= {value: _constant(array, value.shape) for value, array in graph.constants.items()}
     made: dict[Hashable, Term] = {None: source}
-    decisive = _decisive(graph)
     for node in graph.nodes:
         args = tuple(known[value] for value in node.inputs)
         results: list[Any]
@@ -111,7 +110,7 @@ def simplify(graph: Graph) -> tuple[list[Term], Term | Constant]:
             results = list(args)
         elif all(isinstance(arg, Constant) for arg in args):
             results = _evaluate(node, args)
-            if not decisive.isdisjoint(node.outputs):
+            if not graph.decisive.isdisjoint(node.outputs):
                 results = [_rounded(c, v.dtype) for c, v in zip(results, node.outputs, strict=True)]
         elif (same := _passed_through(node, args, source.dtype)) is not None:
             results = [same]
@@ -137,21 +136,6 @@ def check_finite(term: Term, *constants: Constant) -> None:
             f"The weights{place} (operation '{term.op}') hold NaN or infinity, so the model has no "
             "Lipschitz constant. Training has probably diverged: use an earlier checkpoint."
         )
-
-
-def _decisive(graph: Graph) -> set[Value]:
-    """Return the constants that lead to an index, a mask or another jump.
-
-    These keep the model's own precision: in float64 they could fall on the other side of it.
-    """
-    found: set[Value] = set()
-    for node in reversed(graph.nodes):
-        jumps = node.op in {"ceil", "floor", "rem", "round", "sign"} or not all(
-            jnp.issubdtype(value.dtype, jnp.floating) for value in node.outputs
-        )
-        if graph.varying.isdisjoint(node.inputs) and (jumps or not found.isdisjoint(node.outputs)):
-            found.update(node.inputs)
-    return found
 
 
 def _rounded(constant: Constant, dtype: Any) -> Constant:

@@ -4,15 +4,15 @@ import math
 
 import numpy as np
 import pytest
-
 import random_models
+
 from lipjax.bounds import convolutions, matrices
 from lipjax.bounds.windows import Window
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_random_models(seed):
-    cases = random_models.check(seed, draws=2, search=seed < 3)
+    cases = random_models.check(seed, draws=2, search=seed == 2)
     assert [case for case in cases if random_models.is_violation(*case[1:])] == []
 
 

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from lipsdp import lipsdp
 
 from lipjax import upper_bound
 from lipjax.bounds import multipliers
 from lipjax.certificates import prove
-from lipsdp import lipsdp
 
 X = np.zeros((1, 5), "float32")
 NORMS = (1, 2, math.inf)

@@ -77,6 +77,9 @@ VECTORS = {
     "l2 pooling": (lambda x: jnp.sqrt((pairs(x) * pairs(x)).sum(2) + 1e-6), (1, 1, ROOT2)),
     "length": (lambda x: jnp.linalg.norm(x, axis=1), (1, 1, math.sqrt(6))),
     "softmax": (jax.nn.softmax, (0.5, 0.5, 0.5)),
+    "standardize": (lambda x: jax.nn.standardize(x, epsilon=0.01), (600**0.5, 10, 600**0.5)),
+    "logsumexp": (lambda x: jax.nn.logsumexp(pairs(x), 2), (1, 1, 1)),
+    "unshifted logsumexp": (lambda x: jnp.log(jnp.exp(x).sum(1)), (1, 1, 1)),
     "log softmax": (jax.nn.log_softmax, (5, math.sqrt(6), 2)),
     "normalised input": (lambda x: (x - 0.5) / np.float32([1, 2, 0.25] * 2), (4, 4, 4)),
     "bounded square": (lambda x: jnp.clip(x, -1, 3) ** 2, (6, 6, 6)),
@@ -128,6 +131,7 @@ ACTIVATIONS = {name: (getattr(jax.nn, name), slope) for name, slope in SLOPES.it
     "clamp": (lambda x: lax.clamp(0.0, x, 6.0), 1),
     "steep leak": (functools.partial(jax.nn.leaky_relu, negative_slope=-3.0), 3),
     "steep elu": (functools.partial(jax.nn.elu, alpha=2.0), 2),
+    "sigmoid by exp": (lambda x: 1 / (1 + jnp.exp(-x)), 0.25),
     "laplace": (lambda x: jnp.exp(-abs(x)), 1),
 }
 
@@ -248,6 +252,31 @@ def test_padding_is_part_of_its_convolution(padding):
     if padding == "CIRCULAR":
         assert found == pytest.approx(true, rel=1e-5)
         assert triple(f, 48, 48, 2)[1] == pytest.approx(true[1], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("module", "shape"),
+    [
+        (nn.ConvTranspose(2, (3, 3), (2, 2)), (3, 4, 2)),
+        (nn.ConvTranspose(2, (3,), (2,), "VALID", transpose_kernel=True), (5, 3)),
+        (nn.Conv(2, (3,), padding="CAUSAL", kernel_dilation=2), (7, 2)),
+        (nn.Conv(2, (2, 2, 2), (1, 2, 1)), (3, 3, 3, 2)),
+        (nn.DenseGeneral((2, 3), (-2, -1)), (2, 3, 4)),
+        (nn.remat(nn.Dense)(3), (4,)),
+    ],
+)
+def test_flax_layers_are_exact(module, shape):
+    shapes = jax.eval_shape(module.init, jax.random.key(0), np.zeros((1, *shape), "float32"))
+    variables = jax.tree.map(lambda a: RNG.standard_normal(a.shape, "float32"), shapes)
+    f = functools.partial(module.apply, variables)
+    assert triple(f, *shape) == pytest.approx(exact(f, *shape), rel=1e-5)
+
+
+def test_a_deep_residual_network():
+    def f(x):
+        return functools.reduce(lambda x, _: x + jnp.tanh(x @ W) @ W.T * 1e-5, range(400), x)
+
+    assert triple(f, 3)[0] == pytest.approx((1 + 132e-5) ** 400)
 
 
 def test_other_norms_interpolate_and_one_output_is_exact():
