@@ -120,6 +120,16 @@ def patch_convolution(x: Array, kernel: Array, axes: Sequence[Axis], product: Pr
     return product(x.reshape(len(matrix), -1).T, matrix, False).reshape(*x.shape[3:], -1)
 
 
+def narrow_convolution(x: Array, kernel: Array, axes: Sequence[Axis], product: Product) -> Array:
+    """Convolve few channels into few, pixel by pixel, with the examples in the vector lanes."""
+    x = lax.optimization_barrier(_padded(x, axes).mT)
+    for position in (1, 0):
+        x = jnp.stack(_shifts(x, axes[position], position), 2)
+    matrix = kernel.reshape(-1, kernel.shape[3]).T
+    result = product(x.reshape(-1, matrix.shape[1], x.shape[-1]), matrix, True)
+    return lax.optimization_barrier(result).mT.reshape(*x.shape[:2], x.shape[-1], -1)
+
+
 def widening_convolution(x: Array, kernel: Array, axes: Sequence[Axis], product: Product) -> Array:
     """Convolve few channels into many. XLA does this well, but not the input's derivative."""
     spare = (0, int(x.shape[3] == 3))  # Four channels are four times faster than three.

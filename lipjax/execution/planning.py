@@ -60,6 +60,8 @@ def fastest(conv: Convolution, *, direct: bool, fixed_weights: bool) -> Kernel |
         return kernels.pointwise_convolution
     if conv.inputs < conv.taps and conv.outputs <= conv.taps:  # XLA is 100 times slower here.
         return kernels.dense_convolution
+    if conv.channels <= 3 and conv.features < _LANES <= conv.examples:
+        return kernels.narrow_convolution
     return min(_candidates(conv, direct, fixed_weights), key=lambda pair: pair[0])[1]
 
 

@@ -47,6 +47,7 @@ KERNELS = {
     "joint winograd": transformed(transforms.joint, transforms.winograd),
     "dense": kernels.dense_convolution,
     "patch": kernels.patch_convolution,
+    "narrow": kernels.narrow_convolution,
     "widening": kernels.widening_convolution,
     "pointwise": kernels.pointwise_convolution,
     "depthwise": kernels.depthwise_convolution,
