@@ -93,7 +93,9 @@ def prove(layers: Sequence[Dense], multipliers: Sequence[Multiplier]) -> list[tu
 def descend(kernels: Sequence[np.ndarray]) -> list[Multiplier]:
     """Search for the multipliers of the least bound. This proves nothing: pass them to `prove`."""
     widths = [kernel.shape[1] for kernel in kernels[:-1]]
-    evaluations = int(np.clip(_WORK / sum(width**3 for width in widths), 12, 330))
+    evaluations = int(
+        np.clip(_WORK / sum(width**3 for width in widths), 12, max(210, 105 * len(widths)))
+    )
     limits = [(-9.0, 9.0)] * (sum(widths) + len(widths))
     point = np.zeros(len(limits))
     for order in _SHARPNESS:
