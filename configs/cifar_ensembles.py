@@ -14,7 +14,7 @@ DEFAULTS = {
     "train_examples": 0,  # All that are not held out.
     "validation": 2000,
     "score_on": "test",
-    "examples": 1000,
+    "examples": 500,
     "families": ("cnn",),
     "cnn": {
         "channels": ((16,), (24, 48, 64), (24, 48, 64, 128)),
@@ -35,7 +35,7 @@ DEFAULTS = {
     "fgsm": {"eps": 0.1},
     "pgd": {"eps": 0.01, "steps": 10, "step_size": 0.0025},
     "pgd_wide": {"eps": 0.1, "steps": 20, "step_size": 0.01},
-    "auto": {"eps": 0.01, "steps": 100},
+    "auto": {"eps": 0.01, "steps": 30, "targets": 3},
 }
 
 PRESETS = {
@@ -43,12 +43,11 @@ PRESETS = {
         "seeds": 1,
         "train_examples": 10_000,
         "validation": 1000,
-        "examples": 200,
+        "examples": 100,
         "cnn.channels": ((8,), (8, 16, 32), (8, 16, 32, 32)),
         "cnn.hidden": ((32,), (64,), (64,)),
         "cnn.epochs": (3,),
         "cnn.learning_rate": 5e-3,
-        "auto.steps": 20,
     },
     "cpu": {},
     "paper": {
@@ -63,6 +62,8 @@ PRESETS = {
         "cnn.flip": False,
         "pgd.steps": 40,
         "pgd_wide.steps": 40,
+        "auto.steps": 100,
+        "auto.targets": 9,
     },
 }
 

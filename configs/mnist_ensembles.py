@@ -57,8 +57,6 @@ PRESETS = {
         "cnn.epochs": (3,),
         "cnn.learning_rate": 1e-2,
         "cnn.kernel_size": 3,
-        "auto.steps": 15,
-        "auto.targets": 2,
     },
     "cpu": {},
     "paper": {

@@ -29,24 +29,27 @@ class Experiment:
     """An experiment, as the launcher sees it. Its config needs `seed` and `seeds` (how many).
 
     Attributes:
-        name: the module's name, and that of its default file in `configs/`.
+        name: the module's name.
         cells: gives the cells of one seed, by name. It should check the config, and do no work.
         keys: the columns that tell one table row from another. Rows that agree in them are
             averaged over the seeds.
         report: adds tables and plots, once every cell has finished.
+        default_config: its default file in `configs/`, if that has another name.
     """
 
     name: str
     cells: Callable[[ConfigDict], Cells]
     keys: Sequence[str]
     report: Callable[[Report], None]
+    default_config: str = ""
 
 
 def launch(experiment: Experiment, argv: Sequence[str] | None = None) -> None:
     """Run an experiment as a program. A user's mistake ends it with a message, not a traceback."""
-    options, overrides = _parser(experiment.name).parse_known_args(argv)
+    default = experiment.default_config or experiment.name
+    options, overrides = _parser(experiment.name, default).parse_known_args(argv)
     try:
-        config, label = settings.read_config(options.config, experiment.name)
+        config, label = settings.read_config(options.config, default)
         settings.override(config, overrides)
         workdir = options.workdir or records.default_workdir(
             experiment.name, label, config.to_dict()
@@ -146,14 +149,14 @@ def _set_up_process(options: argparse.Namespace) -> None:
         process.join_hosts(options.coordinator, options.processes, options.process_id)
 
 
-def _parser(name: str) -> argparse.ArgumentParser:
+def _parser(name: str, default: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"python -m experiments.{name}",
         epilog="Change any setting with --config.KEY=VALUE. The same command again resumes.",
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--config", metavar="[FILE:]PRESET", help=f"default: configs/{name}.py:quick")
+    add("--config", metavar="[FILE:]PRESET", help=f"default: configs/{default}.py:quick")
     add("--workdir", type=Path, help="default: a folder in runs/ named after the config")
     add("--cell", action="append", default=[], help="run only this cell: a name, glob or number")
     add("--list-cells", action="store_true", help="print the cells' numbers and names, and stop")

@@ -31,7 +31,8 @@ class Column:
             return _markdown_text("" if value is None else str(value))
         if spread is None:
             return format(value, self.format)
-        return f"{value:{self.format}} ± {spread:{self.format if '%' in self.format else '.2g'}}"
+        has_fixed_point = self.format.endswith(("%", "f"))
+        return f"{value:{self.format}} ± {spread:{self.format if has_fixed_point else '.2g'}}"
 
 
 @dataclasses.dataclass
