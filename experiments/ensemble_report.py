@@ -19,7 +19,7 @@ def report(results: Report) -> None:
         Column("llc", "LLC", ".0f"),
         Column("clean", "Clean", ".2%"),
     ]
-    columns += [*attacks, Column("margin_per_llc", "Margin / LLC", ".4f")]
+    columns += [*attacks, Column("margin_per_llc", "Margin / LLC", ".5f")]
     for family in config.families:
         results.table(
             f"{FAMILIES[family]}, {config.dataset}", columns, results.select(family=family)
