@@ -30,7 +30,7 @@ class Recipe(NamedTuple):
     schedule: Callable[[Array], Array]
     project: Callable[[Any], Any] | None
     augment: Callable[[Array, Array], Array] | None
-    key: np.ndarray  # A key's raw data.
+    key: Any  # A key's raw data.
     batch_size: int
     total_steps: float
 
