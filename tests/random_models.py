@@ -35,6 +35,11 @@ ACTIVATIONS = [
 _TOLERANCE = 1e-11  # The oracle's own rounding, in float64.
 
 
+def _single(literal):
+    """Round to float32, so that the float64 oracle traces the same function as the proof."""
+    return float(np.float32(literal))
+
+
 class Builder:
     """Draws layers as it applies them. Images are (n, *space, channels); vectors have no space."""
 
@@ -122,11 +127,11 @@ class Builder:
 
     def batch_norm(self, x):
         mean, variance, scale, bias = (self.weight(x.shape[-1]) for _ in range(4))
-        return (x - mean) * (lax.rsqrt(jnp.abs(variance) + 1e-5) * scale) + bias
+        return (x - mean) * (lax.rsqrt(jnp.abs(variance) + _single(1e-5)) * scale) + bias
 
     def normalisation(self, x):
         module = self.pick([nn.LayerNorm, nn.RMSNorm])(
-            epsilon=self.pick([1e-3, 1.0]), use_fast_variance=False
+            epsilon=self.pick([_single(1e-3), 1.0]), use_fast_variance=False
         )
         params = {"scale": self.weight(x.shape[-1]), "bias": self.weight(x.shape[-1])}
         return module.apply({"params": params}, x)
