@@ -20,7 +20,7 @@ DEFAULTS = {
     "mean": 0.47,
     "std": 0.25,
     "weights": (0.0, 0.0005, 0.001, 0.005),
-    "training": {"epochs": 5, "batch_size": 128, "learning_rate": 3e-3},
+    "training": {"epochs": 4, "batch_size": 128, "learning_rate": 3e-3},
     "flip": True,
     "shift": 0,
     "radii": (1.0, 2.0, 3.0, 4.0),  # Over 255.

@@ -10,7 +10,7 @@ from experiments.launcher import preset_config
 
 DEFAULTS = ovanet_cifar.DEFAULTS | {"dataset": "svhn", "validation": 1000, "flip": False}
 
-PRESETS = {
+PRESETS: dict[str, dict] = {
     "quick": ovanet_cifar.PRESETS["quick"] | {"training.epochs": 3},
     # As many as the sample behind the docs leaves, so that the full set takes no longer.
     "cpu": {"train_examples": 7000, "training.epochs": 6, "training.batch_size": 64},

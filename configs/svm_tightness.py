@@ -26,7 +26,7 @@ DEFAULTS = {
     "auto": {"steps": 2, "targets": 9},  # A linear margin takes one step.
 }
 
-PRESETS = {
+PRESETS: dict[str, dict] = {
     "quick": {"dataset": "mnist-sample", "validation": 2000, "examples": 2000},
     "cpu": {},
     "paper": {"seeds": 5, "training.epochs": 100, "pgd.steps": 100},

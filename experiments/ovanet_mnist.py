@@ -97,8 +97,8 @@ def _table_row(kind: str, defence: str, norm: str, cell: Cell) -> list[Row]:
     width, radii = max(widths, key=accuracies.__getitem__), config[norm].attack_radii
     proved = lipjax.certify(networks[width], test.images, test.labels, p)
     errors = study.attacked(cell, networks[width], test, proved, radii)
-    row = {key: rows[width][key] for key in ("norm", "model", "defence", "clean", "product")}
-    row |= {"part": "table", "chosen_width": width, "constant": rows[width]["constant"]}
+    kept = ("norm", "model", "defence", "clean", "product", "constant", "ours_radius")
+    row = {"part": "table", "chosen_width": width} | {key: rows[width][key] for key in kept}
     row |= {study.column("validation_pgd", w): 1 - accuracy for w, accuracy in accuracies.items()}
     return [row | study.attack_columns(radii, errors)]
 

@@ -8,6 +8,12 @@ from experiments.launcher import Column, Report, Row, reports
 
 _DEFENCES = {"none": "", "lmt": " + LMT", "lp": " + LP", "adversarial": " + adversarial"}
 _NAME = Column("name", "Model")
+# Scaling the logits changes a constant and no prediction, so a radius stands beside it.
+_CONSTANTS = (
+    ("product", "product", ",.1f"),
+    ("constant", "ours", ",.1f"),
+    ("ours_radius", "median radius", ".3g"),
+)
 
 
 def report(results: Report) -> None:
@@ -112,9 +118,9 @@ def _constants(results: Report) -> None:
             own = {f"{row['norm']}_{key}": value for key, value in row.items()}
             merged.setdefault(row["name"], {"name": row["name"]}).update(own)
         columns = [
-            Column(f"{norm}_{key}", f"{symbol} {name}", ",.1f")
+            Column(f"{norm}_{key}", f"{symbol} {name}", style)
             for norm, symbol in study.SYMBOLS.items()
-            for key, name in (("product", "product"), ("constant", "ours"))
+            for key, name, style in _CONSTANTS
         ]
         results.table(title, [_NAME, *columns], list(merged.values()))
 

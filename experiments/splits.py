@@ -20,9 +20,13 @@ class Data(NamedTuple):
     classes: int
 
 
-def load(config: ConfigDict) -> Data:
-    """Return the data that the keys `dataset`, `train_examples`, `validation`, `score_on` name."""
-    return _load(config.dataset, config.train_examples, config.validation, config.score_on)
+def load(config: ConfigDict, *, hold_out: bool = True) -> Data:
+    """Return the data that the keys `dataset`, `train_examples`, `validation`, `score_on` name.
+
+    Without `hold_out`, for a run that chooses nothing, the validation data is trained on too.
+    """
+    keys = config.dataset, config.train_examples, config.validation, config.score_on
+    return _load(*keys, hold_out)
 
 
 def check(config: ConfigDict) -> None:
@@ -36,8 +40,9 @@ def check(config: ConfigDict) -> None:
 
 
 @functools.lru_cache(maxsize=1)
-def _load(name: str, train_examples: int, validation: int, score_on: str) -> Data:
+def _load(name: str, train_examples: int, validation: int, score_on: str, hold_out: bool) -> Data:
     data = lipjax.datasets.load(name)
     train, held_out = data.train.hold_out(validation)
+    train = train if hold_out else data.train
     scored = data.test if score_on == "test" else held_out
     return Data(train[: train_examples or None], held_out, scored, len(data.class_names))

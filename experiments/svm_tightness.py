@@ -1,6 +1,7 @@
 """Figures 1 and 2 of the OVANet paper: how close the bounds come to a linear SVM's true risk."""
 
 import functools
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -12,7 +13,7 @@ from lipjax import models, training
 from lipjax.datasets import Split
 from lipjax.norms import dual
 
-_CURVES = {
+_CURVES: dict[str, dict[str, Any]] = {
     "paper": {"label": "The paper's bound", "color": "tab:red", "marker": ""},
     "ours": {"label": "Our bound", "color": "tab:blue", "marker": ""},
     "exact": {"label": "Closed form (test)", "color": "black", "marker": "", "linestyle": ":"},

@@ -1,5 +1,7 @@
 """One-versus-all networks: a sub-network of its own for each class."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
@@ -37,7 +39,8 @@ class OVANet(nn.Module):
                 f"An OVANet needs an instance of a Flax module to copy, such as MLP(hidden=(8,)); "
                 f"got {self.subnetwork!r}."
             )
-        one = {"classes": 1} if "classes" in architecture_fields(self.subnetwork) else {}
+        has_classes = "classes" in architecture_fields(self.subnetwork)
+        one: dict[str, Any] = {"classes": 1} if has_classes else {}
         # Unrolled: under `vmap` the convolutions become grouped ones, which are slow on a CPU.
         scores = [
             self.subnetwork.copy(name=f"class_{i}", **one)(x)

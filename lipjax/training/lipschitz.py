@@ -101,7 +101,8 @@ class LipschitzMargin(WarmStarted):
     def __call__(self, step: Step) -> tuple[Array, State]:
         found = bounds.estimate(step.model, step.x, self.norm, step.state)
         eps = warmed_up(self.eps, self.warm_up, step)
-        logits = _raise_rivals(step.f(step.x), step.y, logs.log(eps) + found.log_pairwise[step.y])
+        log_drops = logs.log(eps) + found.log_pairwise
+        logits = _raise_rivals(step.f(step.x), step.y, log_drops[step.y])
         return optax.softmax_cross_entropy_with_integer_labels(logits, step.y), found.state
 
 
