@@ -15,6 +15,7 @@ from lipjax.checks import Clip
 from lipjax.errors import InputError
 from lipjax.execution import Model, predict
 from lipjax.execution.batching import Runner
+from lipjax.execution.graph import Remembered
 from lipjax.execution.tuning import Purpose
 
 _NEAREST = 0.25  # In radii. Closer points are not scored: rounding would inflate their ratio.
@@ -150,7 +151,7 @@ def lower_bound(
     9.5255
     """
     x, norm = _inputs(x, clip), checks.check_norm(norm, searchable=True)
-    steps = checks.check_count("steps", steps)
+    f, steps = Remembered(f), checks.check_count("steps", steps)
     runner, stretch = Runner(f, x, Purpose.SEARCH), _Stretch(norm, norm)
     # A chunk costs the same however full it is, so repeat examples: each gets its own start.
     count = max(min(len(x), _WITNESS_SEEDS), runner.size // jax.device_count())

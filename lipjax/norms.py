@@ -6,7 +6,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+
+Number = Array | float
 
 _BISECTIONS = 30  # Halvings of an interval, enough to exhaust float32.
 
@@ -51,7 +52,7 @@ def steepest(gradient: Array, p: float) -> Array:
 
 
 def project(
-    delta: Array, eps: ArrayLike, p: float, low: ArrayLike = -jnp.inf, high: ArrayLike = jnp.inf
+    delta: Array, eps: Number, p: float, low: Number = -jnp.inf, high: Number = jnp.inf
 ) -> Array:
     """Move `delta` into the ℓp ball of radius `eps` and the box [low, high], which holds 0.
 
@@ -75,7 +76,7 @@ def project(
     return jnp.sign(delta) * shrunk(threshold)
 
 
-def best_corner(gradient: Array, eps: ArrayLike, room: Array) -> Array:
+def best_corner(gradient: Array, eps: Number, room: Array) -> Array:
     """Return the δ that maximises gradient·δ with ‖δ‖₁ ≤ eps and each |δ_i| ≤ room_i.
 
     The steepest coordinates fill up first.

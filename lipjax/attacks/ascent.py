@@ -232,16 +232,16 @@ def ascend(
     chunks = [runner.chunk(_take(state, part)) for part in slices(len(rows), runner.size)]
     for steps in _rounds(schedule):
         chunks = runner.map(functools.partial(_run, runner, method, region, steps), chunks)
-        alive = np.flatnonzero(~_joined([chunk.done for chunk in chunks])[: len(rows)])
+        alive = np.flatnonzero(~joined([chunk.done for chunk in chunks])[: len(rows)])
         if math.ceil(len(alive) / runner.size) <= 0.9 * len(chunks):
-            state = _joined(chunks)
+            state = joined(chunks)
             points[rows], scores[rows] = state.best[: len(rows)], state.best_score[: len(rows)]
             rows = rows[alive]
             chunks = [runner.chunk(_take(state, alive[p])) for p in slices(len(rows), runner.size)]
         if not chunks:
             break
     else:
-        best, best_score = _joined([(chunk.best, chunk.best_score) for chunk in chunks])
+        best, best_score = joined([(chunk.best, chunk.best_score) for chunk in chunks])
         points[rows], scores[rows] = best[: len(rows)], best_score[: len(rows)]
     return points.reshape(-1, *runner.program.graph.input.shape[1:]), scores
 
@@ -267,7 +267,10 @@ def _take(tree: Any, rows: Any) -> Any:
     return jax.tree.map(lambda array: array[rows], tree)
 
 
-def _joined(chunks: list[Any]) -> Any:
+def joined(chunks: list[Any]) -> Any:
+    """Return the rows of several states, or of their parts, as one on the host."""
+    if len(chunks) == 1:
+        return devices.fetch(chunks[0])
     return jax.tree.map(lambda *parts: np.concatenate(parts), *devices.fetch(chunks))
 
 

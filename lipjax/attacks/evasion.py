@@ -17,9 +17,11 @@ from lipjax.checks import Clip
 from lipjax.errors import InputError
 from lipjax.execution import Model, as_logits, devices, tuned
 from lipjax.execution.batching import Runner
+from lipjax.execution.graph import Remembered
 from lipjax.execution.tuning import Purpose
 
 _DEFAULT_STEPS = {"auto": 100, "pgd": 40, "fgsm": 1}
+_FULL_CHUNKS = 8  # With fewer searches under way than this many chunks, too many rows idle.
 _LOGIT_RANGE = 10.0  # "auto" rescales each example's logits to span this.
 
 
@@ -101,6 +103,7 @@ def attack(
     schedule = _schedule(method, eps, steps, step_size, patient)
     restarts = checks.check_count("restarts", restarts, least=0)
     targets = checks.check_count("targets", targets, least=0)
+    f = Remembered(f)
     judge = Runner(as_logits(f), x, Purpose.VERDICT)
     classes = judge.output.shape[1]
     y = checks.check_labels(y, len(x), classes)
@@ -109,7 +112,7 @@ def attack(
     if eps > 0:
         key = jax.random.key(0) if key is None else key
         search.run(f, runs, schedule, key, is_auto=method == "auto")
-        for member in getattr(f, "members", ()) if method == "auto" else ():
+        for member in f.members if method == "auto" else ():
             search.transfer(member)
     return Attack(search.inputs, search.success, eps, norm, method)
 
@@ -159,22 +162,27 @@ class _Search:
         runner = Runner(as_logits(f), self.x, Purpose.SEARCH)
         method = ascent.Method(misclassification, self.norm, adaptive=is_auto)
         harm = np.full(len(self.x), -np.inf, np.float32)
-        unjudged = np.zeros(len(self.x), bool)
-        for number, run in enumerate(runs):
-            for rows in ascent.blocks(runner, self.x, np.flatnonzero(~self.success)):
-                x = start = self.x[rows]
-                if run.is_random:
-                    own_key = jax.random.fold_in(key, number)
-                    start = ascent.random_starts(
-                        runner, self.x, rows, self.norm, self.region, own_key
+        waiting = list(enumerate(runs))
+        while waiting and len(standing := np.flatnonzero(~self.success)):
+            # The first run breaks most. Later ones share chunks where few examples are left.
+            count = max(1, _FULL_CHUNKS * runner.size // len(standing)) if waiting[0][0] else 1
+            group, waiting = waiting[:count], waiting[count:]
+            for rows in ascent.blocks(runner, self.x, standing):
+                states = []
+                for number, run in group:
+                    x = start = self.x[rows]
+                    if run.is_random:
+                        where = rows, self.norm, self.region, jax.random.fold_in(key, number)
+                        start = ascent.random_starts(runner, self.x, *where)
+                    states.append(
+                        ascent.begin(method, x, start, self._aim(rows, run.rank, is_auto))
                     )
-                state = ascent.begin(method, x, start, self._aim(rows, run.rank, is_auto))
-                points, scores = ascent.ascend(runner, method, state, self.region, schedule)
-                better = (scores > harm[rows]) | (scores >= 0)
-                self.inputs[rows[better]], harm[rows[better]] = points[better], scores[better]
-                unjudged[rows[better]] = True
-                self._judge(rows[scores >= 0])
-        for rows in ascent.blocks(runner, self.x, np.flatnonzero(unjudged & ~self.success)):
+                found = ascent.ascend(runner, method, ascent.joined(states), self.region, schedule)
+                for points, scores in zip(*(np.split(a, len(group)) for a in found), strict=True):
+                    better = ((scores > harm[rows]) | (scores >= 0)) & ~self.success[rows]
+                    self.inputs[rows[better]], harm[rows[better]] = points[better], scores[better]
+                    self._judge(rows[better & (scores >= 0)])
+        for rows in ascent.blocks(runner, self.x, np.flatnonzero(~self.success)):
             self._judge(rows)
 
     def transfer(self, member: Model) -> None:

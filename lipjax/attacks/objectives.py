@@ -1,7 +1,7 @@
 """What an attack ascends, for one example."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,9 @@ UNTARGETED = -1
 class Aim(NamedTuple):
     """The true label, a rival or `UNTARGETED`, and the unit in which to read the logits."""
 
-    label: Array
-    target: Array
-    unit: Array
+    label: Any
+    target: Any
+    unit: Any
 
 
 def misclassification(logits: Array, _: Array, aim: Aim) -> tuple[Array, Array]:

@@ -17,6 +17,7 @@ from lipjax.checks import Clip
 from lipjax.errors import InputError, SoundnessError, UnsupportedOperationError
 from lipjax.estimates import lower_bound
 from lipjax.execution import Model, as_logits
+from lipjax.execution.graph import Remembered
 
 MAX_RADII = 100
 _WITNESS_STEPS = 10
@@ -69,6 +70,7 @@ def audit(
     radii, norm = _check_radii(eps), checks.check_norm(norm, searchable=True)
     if not 0 < confidence < 1:
         raise InputError(f"confidence must lie between 0 and 1, such as 0.95; got {confidence!r}.")
+    f = Remembered(f)
     breaker = Breaker(f, x, norm)
     y = checks.check_labels(y, len(x), breaker.classes)
 

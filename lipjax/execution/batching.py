@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 
 from lipjax.errors import InputError
 from lipjax.execution import devices
-from lipjax.execution.graph import Model, trace
+from lipjax.execution.graph import Model, Remembered, trace
 from lipjax.execution.programs import Program, stage
 from lipjax.execution.tuning import Purpose, compile_tuned
 
@@ -22,7 +22,8 @@ U = TypeVar("U")
 
 _CACHED_ELEMENTS = 2**19  # A chunk's widest array on a CPU core...
 _ACCELERATOR_ELEMENTS = 2**26  # ...and on an accelerator.
-_WORK_PER_WEIGHT = 256  # Multiply-adds that hide the cost of loading one weight.
+_MOST_CPU_ROWS = 64  # More would run little faster, and leave more rows idle.
+_WORK_PER_WEIGHT = 1024  # Multiply-adds that hide the cost of loading one weight.
 
 
 class Runner:
@@ -30,7 +31,8 @@ class Runner:
 
     def __init__(self, f: Model, x: np.ndarray, purpose: Purpose, *, float64: bool = False) -> None:
         """Stage `f` for examples like those of `x`, however many they are."""
-        rows = _chunk_rows(f, x)
+        f = Remembered(f)
+        rows = _chunk_rows(f, x, keep_derivatives=purpose is Purpose.SEARCH)
         self.size = rows * jax.device_count()
         self.x64 = float64 or jax.enable_x64.value
         shape = (rows, *x.shape[1:])
@@ -130,10 +132,11 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _chunk_rows(f: Model, x: np.ndarray) -> int:
+def _chunk_rows(f: Model, x: np.ndarray, keep_derivatives: bool) -> int:
     """Return the examples per device: a power of two that suits the model, whatever `len(x)`."""
-    graph = trace(f, (2, *x.shape[1:]), x.dtype)
-    widest = max(1, *(math.prod(value.shape) // 2 for value in graph.varying))
+    # Often the answer, and then this is the only trace.
+    graph = trace(f, (_MOST_CPU_ROWS, *x.shape[1:]), x.dtype, keep_derivatives=keep_derivatives)
+    widest = max(1, *(math.prod(value.shape) // _MOST_CPU_ROWS for value in graph.varying))
     if not devices.on_cpu():
         return _power_of_two(min(_ACCELERATOR_ELEMENTS / widest, 2048))
     # Small maps with many channels, and dense layers, use each weight a few times per example.
@@ -147,7 +150,7 @@ def _chunk_rows(f: Model, x: np.ndarray) -> int:
     loaded, work = sum(size for size, _ in uses), sum(size * count for size, count in uses)
     to_hide_loads = _WORK_PER_WEIGHT * loaded / max(work, 1)
     cached = _CACHED_ELEMENTS / widest
-    return _power_of_two(min(max(cached, min(to_hide_loads * 4, 8 * cached)), 64))
+    return _power_of_two(min(max(cached, min(to_hide_loads, 8 * cached)), _MOST_CPU_ROWS))
 
 
 def _power_of_two(limit: float) -> int:

@@ -132,6 +132,8 @@ def trace(f: Model, shape: Sequence[int], dtype: Any, *, keep_derivatives: bool 
     >>> [node.op for node in trace(lambda x: jax.nn.relu(2 * x), (1, 3), "float32").nodes]
     ['mul', 'max']
     """
+    if isinstance(f, Remembered):
+        return f.trace(tuple(shape), np.dtype(dtype), keep_derivatives=keep_derivatives)
     if not callable(f):
         raise InputError(
             f"The model must be a function of a batch, not a {type(f).__name__}. For a Flax "
@@ -155,6 +157,22 @@ def trace(f: Model, shape: Sequence[int], dtype: Any, *, keep_derivatives: bool 
             "Wrap it in a function that picks the logits."
         )
     return Graph(source, outputs[0], tuple(flat.nodes), flat.constants).ending_at(outputs[0])
+
+
+class Remembered:
+    """A model that is traced once for each shape. Keep it no longer than its weights stand still."""
+
+    def __init__(self, f: Model) -> None:
+        self.f = f
+        self.trace = functools.cache(functools.partial(trace, f))
+
+    def __call__(self, x: Any) -> Any:
+        return self.f(x)
+
+    @property
+    def members(self) -> Sequence[Model]:
+        """An ensemble's members; none for any other model."""
+        return getattr(self.f, "members", ())
 
 
 def signature(item: Any) -> Hashable:

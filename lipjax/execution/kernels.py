@@ -43,8 +43,8 @@ def _multiply_roughly(x: Array, weights: Array, from_left: bool) -> Array:
         """XLA has bfloat16 kernels for row-major arrays only: keep transposes from folding in."""
         return lax.optimization_barrier(array.ravel()).reshape(array.shape)
 
-    operands = (settled(array.astype(jnp.bfloat16)) for array in (x, weights))
-    return lax.optimization_barrier(_multiply(*operands, from_left, x.dtype))
+    left, right = (settled(array.astype(jnp.bfloat16)) for array in (x, weights))
+    return lax.optimization_barrier(_multiply(left, right, from_left, x.dtype))
 
 
 def has_fast_bfloat16() -> bool:

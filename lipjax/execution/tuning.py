@@ -124,7 +124,7 @@ class _Evaluation:
         settings = params["window_strides"], params["rhs_dilation"], params["padding"]
         rows, columns = map(Axis, x.shape[:2], kernel.shape[:2], *settings)
         conv = planning.Convolution(
-            (rows, columns), *x.shape[2:], kernel.shape[3], params["feature_group_count"]
+            (rows, columns), x.shape[2], x.shape[3], kernel.shape[3], params["feature_group_count"]
         )
         best = planning.fastest(
             conv,

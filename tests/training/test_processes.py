@@ -1,28 +1,16 @@
 """Training in real processes: killed, on several devices, and on two hosts over loopback."""
 
-import contextlib
-import os
-import socket
-import subprocess
-import sys
+import functools
 
 import jax
 import numpy as np
+import processes
 import toy_training
 from toy_training import full_run, same_weights
 
 import lipjax
 
-
-@contextlib.contextmanager
-def started(*arguments, devices=1):
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
-    command = [sys.executable, toy_training.__file__, *map(str, arguments)]
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+started = functools.partial(processes.started, toy_training.__file__)
 
 
 def assert_close_to_one_device(path):
@@ -52,9 +40,7 @@ def test_three_devices_equal_one(tmp_path):
 
 
 def test_two_hosts_equal_one_and_only_the_first_writes(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = processes.free_loopback_address()
     with (
         started(tmp_path / "first.safetensors", 4, address, 0) as first,
         started(tmp_path / "second.safetensors", 4, address, 1) as second,
