@@ -19,6 +19,8 @@ from lipjax.training.objectives import Step
 from lipjax.training.orthogonal import orthogonal_muon
 from lipjax.training.settings import check_setting, warmed_up
 
+_TARGET_WEIGHT, _TARGET_SHARPNESS = 10.0, 8.0  # Chosen on MNIST's validation data.
+
 
 @struct.dataclass
 class CertifiedMargin(WarmStarted):
@@ -30,12 +32,15 @@ class CertifiedMargin(WarmStarted):
     Attributes:
         radius: r, in the units of the inputs. Set it somewhat above the radius to certify.
         temperature: T, in the same units. Lower favours clean accuracy, higher large radii.
+        target: if positive, a radius at which to maximise certified accuracy, at some cost at other
+            radii: adds a smooth count of the examples that fall short of it.
         warm_up: the fraction of training over which r grows from 0.
         bfloat16: run wide dense layers in bfloat16 on CPUs that have it. No certificate does.
     """
 
     radius: float
     temperature: float
+    target: float = 0.0
     warm_up: float = 0.5
     bfloat16: bool = struct.field(pytree_node=False, default=True)
     norm = 2
@@ -43,19 +48,25 @@ class CertifiedMargin(WarmStarted):
     def __post_init__(self) -> None:
         check_setting(self, "radius")
         check_setting(self, "temperature")
+        check_setting(self, "target")
         check_setting(self, "warm_up", most=1)
         if isinstance(self.temperature, float) and self.temperature == 0:
             raise InputError("CertifiedMargin's temperature must be positive; try radius / 5.")
 
     def __call__(self, step: Step) -> tuple[Array, State]:
         found = bounds.estimate(step.model, step.x, self.norm, step.state)
+        assert found.log_pairwise is not None
         logits = tuned(step.model, bfloat16=self.bfloat16)(step.x)
         is_true = jax.nn.one_hot(step.y, logits.shape[1], dtype=bool)
         gaps = jnp.sum(logits, axis=1, where=is_true, keepdims=True) - logits
         radii = gaps * jnp.exp(-jnp.where(is_true, 0, found.log_pairwise[step.y]))
         held = jnp.clip(radii, 0, warmed_up(self.radius, self.warm_up, step))
         exponents = (jax.lax.stop_gradient(held) - radii) / self.temperature
-        return jax.nn.logsumexp(exponents, axis=1), found.state
+        nearest = jnp.min(radii, axis=1, where=~is_true, initial=jnp.inf)
+        shortfall = 1 - nearest / jnp.where(self.target > 0, self.target, 1)
+        weight = warmed_up(_TARGET_WEIGHT * (self.target > 0), self.warm_up, step)
+        missed = weight * jax.nn.sigmoid(_TARGET_SHARPNESS * shortfall)
+        return jax.nn.logsumexp(exponents, axis=1) + missed, found.state
 
 
 def train_certified(
@@ -65,6 +76,7 @@ def train_certified(
     *,
     radius: float,
     temperature: float | None = None,
+    target: float = 0.0,
     **options: Any,
 ) -> Network:
     """Train a network of orthogonal layers so that `certify` proves large ℓ2 radii.
@@ -77,6 +89,7 @@ def train_certified(
       y: their integer labels.
       radius: how far to push the rivals. Set it somewhat above the radius to certify.
       temperature: that of `CertifiedMargin`; a fifth of `radius` by default.
+      target: that of `CertifiedMargin`.
       **options: for `train`, such as `epochs`, `augment` or `checkpoint`.
 
     >>> from lipjax import certify, models
@@ -86,7 +99,7 @@ def train_certified(
     >>> certify(f, x, y).accuracy(0.45)
     1.0
     """
-    objective = CertifiedMargin(radius, radius / 5 if temperature is None else temperature)
+    objective = CertifiedMargin(radius, radius / 5 if temperature is None else temperature, target)
     settings = {"batch_size": 256, "learning_rate": 0.04, "schedule": _triangle, **options}
     return train(model, x, y, objective=objective, optimizer=orthogonal_muon, **settings)
 
