@@ -1,0 +1,159 @@
+"""Time lipjax beside its fastest peers: `make benchmark`, or `python -m benchmarks.peers --help`.
+
+Each side has a process of its own, so that its first call and peak memory are its own. The sides
+take turns on the same weights, data and cores, and their answers must agree.
+"""
+
+import argparse
+import concurrent.futures
+import contextlib
+import dataclasses
+import fnmatch
+import importlib
+import math
+import multiprocessing
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from benchmarks import workloads
+from benchmarks.networks import HARDENED, NETWORKS
+from benchmarks.workloads import Job
+from experiments.launcher import process
+from lipjax.execution.batching import Runner
+
+_PEERS = {"pgd": ("torchattacks", "foolbox"), "auto": ("AutoAttack",), "audit": ("AutoAttack",)}
+_WARM_UP = 128  # Examples in the first call, if the job has more.
+_side: dict[str, Any] = {"rows": 0}  # In a side's process: its work, and the rows it has searched.
+
+
+@dataclasses.dataclass
+class Timing:
+    seconds: float
+    answer: float
+    gigabytes: float
+    rows: int
+
+
+def jobs(folder: Path, compile_peer: bool) -> Iterator[Job]:
+    rows: list[tuple[str, str, float, int]] = []
+    for count in (100, 10_000):
+        for network in (name for name in NETWORKS if name not in HARDENED):
+            rows += [(w, network, p, count) for w in ("pgd", "auto") for p in (math.inf, 2)]
+            rows.append(("estimate", network, math.inf, count))
+        rows.append(("audit", "MLP", 2, count))
+    rows += [("auto", n, p, 500) for n in HARDENED for p in (math.inf, 2)]
+    rows += [("epoch", "MLP", 2, 60_000), ("epoch", "CNN", 2, 60_000), ("ovanet", "CNN", 2, 60_000)]
+    return (Job(*row, folder, compile_peer) for row in rows)
+
+
+def label(job: Job) -> str:
+    norm = f"-l{job.norm:g}" if job.work in _PEERS else ""
+    return f"{job.work}{norm}-{job.network}-{job.count}"
+
+
+def _set_up(side: str, job: Job) -> None:
+    sys.stdout = sys.stderr  # Peers print as they go.
+    if side == "lipjax":
+        _side["run"], apply = workloads.WORK[job.work](job), Runner.apply
+
+        def counted(runner: Runner, function: Any, *arguments: Any) -> Any:
+            _side["rows"] += runner.size * (function.__name__ == "advance")
+            return apply(runner, function, *arguments)
+
+        Runner.apply = counted  # type: ignore[assignment]
+    else:
+        _side["run"] = importlib.import_module("benchmarks.peer_workloads").WORK[side](job)
+
+
+def _timed(count: int) -> Timing:
+    _side["rows"], start = 0, time.perf_counter()
+    answer = _side["run"](count)
+    seconds = time.perf_counter() - start
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    return Timing(seconds, answer, peak, _side["rows"])
+
+
+def _train(job: Job) -> None:
+    if job.work not in ("epoch", "ovanet"):
+        _ = job.variables
+
+
+def _process() -> concurrent.futures.Executor:
+    context = multiprocessing.get_context("spawn")
+    return concurrent.futures.ProcessPoolExecutor(1, context, process.keep_freed_memory)
+
+
+def compare(job: Job, seconds: float) -> list[Any]:
+    """Return the job's row of the table. The sides take turns until `seconds` have passed."""
+    _train(job)
+    names = ["lipjax", *_PEERS.get(job.work, ["PyTorch"])]
+    with contextlib.ExitStack() as stack:
+        sides = {name: stack.enter_context(_process()) for name in names}
+        for ready in [side.submit(_set_up, name, job) for name, side in sides.items()]:
+            ready.result()
+
+        def call(name: str, count: int) -> Timing:
+            return sides[name].submit(_timed, count).result()
+
+        warm_up = min(job.count, 4 if job.work in ("auto", "audit") else _WARM_UP)
+        first = {name: call(name, warm_up).seconds for name in names}
+        peer = names[1]
+        if len(names) > 2:
+            peer = min(names[1:] * 2, key=lambda name: call(name, min(job.count, 250)).seconds)
+        call("lipjax", min(job.count, 100))
+        turns: list[tuple[Timing, Timing]] = []
+        start = time.perf_counter()
+        while not turns or (time.perf_counter() - start < seconds and len(turns) < 9):
+            turns.append((call("lipjax", job.count), call(peer, job.count)))
+    ours, theirs = turns[-1]
+    times = [statistics.median(turn[i].seconds for turn in turns) for i in (0, 1)]
+    ratio, parts = times[1] / times[0], ""
+    if job.work == "pgd":
+        skipping = job.count * (workloads.STEPS + 1) / ours.rows
+        parts = f"{skipping:.1f} × {ratio / skipping:.1f}"
+    answers = (
+        f"{ours.answer:.4g} / {theirs.answer:.4g}{'' if agree(job, ours, theirs) else ' DIFFER'}"
+    )
+    return [
+        *(label(job), peer, f"{times[0]:.3g} / {times[1]:.3g}", f"{ratio:.1f}", parts, answers),
+        f"{first['lipjax']:.1f} / {first[peer]:.1f}",
+        f"{ours.gigabytes:.1f} / {theirs.gigabytes:.1f}",
+        len(turns),
+    ]
+
+
+def agree(job: Job, ours: Timing, theirs: Timing) -> bool:
+    """Our attacks may leave half a point more accuracy at most; random work may differ a little."""
+    if job.work in _PEERS:
+        return ours.answer <= theirs.answer + 0.005
+    return math.isclose(ours.answer, theirs.answer, rel_tol=0.03 if job.work == "estimate" else 0.1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", default=["*"], help="globs, such as 'pgd-*-100'")
+    parser.add_argument("--seconds", type=float, default=10, help="for each row's repeats")
+    parser.add_argument("--compile-peer", action="store_true", help="use torch.compile")
+    parser.add_argument("--folder", type=Path, default=Path("runs/benchmark"), help="for weights")
+    options = parser.parse_args()
+    rows = []
+    for job in jobs(options.folder, options.compile_peer):
+        if any(fnmatch.fnmatchcase(label(job), pattern) for pattern in options.rows):
+            rows.append(compare(job, options.seconds))
+            print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
+    titles = ["Row", "Peer", "Seconds", "Ratio", "Skipping × steps", "Answers", "First call, s"]
+    print("Pairs are lipjax / peer.\n")
+    print(tabulate(rows, [*titles, "Peak GB", "Turns"], "github", disable_numparse=True))
+    if any("DIFFER" in row[5] for row in rows):
+        sys.exit("Some answers differ.")
+
+
+if __name__ == "__main__":
+    main()
