@@ -25,7 +25,7 @@ from tabulate import tabulate
 from benchmarks import workloads
 from benchmarks.networks import HARDENED, NETWORKS
 from benchmarks.workloads import Job
-from experiments.launcher import process
+from lipjax import process
 from lipjax.execution.batching import Runner
 
 _PEERS = {"pgd": ("torchattacks", "foolbox"), "auto": ("AutoAttack",), "audit": ("AutoAttack",)}

@@ -26,8 +26,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")
     try:
         options = _parser().parse_args(argv)
-        from lipjax import commands
+        from lipjax import commands, process
 
+        if argv is None:  # A program of its own, and not a call from someone else's.
+            process.keep_freed_memory()
+            process.cache_compilations()
         return int(getattr(commands, options.command)(options))
     except (InputError, OSError) as error:
         print("lipjax: error:", *str(error).split(), file=sys.stderr)

@@ -14,9 +14,10 @@ import jax
 from ml_collections import ConfigDict
 
 import lipjax
-from experiments.launcher import process, records, reports, settings
+from experiments.launcher import records, reports, settings
 from experiments.launcher.cells import Cell, Cells
 from experiments.launcher.reports import Report
+from lipjax import process
 from lipjax.checks import check_count
 from lipjax.errors import InputError, LipjaxError
 from lipjax.execution import devices

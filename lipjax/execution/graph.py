@@ -160,7 +160,7 @@ def trace(f: Model, shape: Sequence[int], dtype: Any, *, keep_derivatives: bool 
 
 
 class Remembered:
-    """A model that is traced once for each shape. Keep it no longer than its weights stand still."""
+    """A model that is traced once for each shape. Keep it only while its weights stand still."""
 
     def __init__(self, f: Model) -> None:
         self.f = f

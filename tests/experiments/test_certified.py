@@ -14,13 +14,14 @@ from lipjax.errors import InputError
 
 TINY = """train_examples=2000 batch_size=100 model.stages=(7,32,1), model.pool=2 model.hidden=32,
 model.epochs=6 study.members=2 study.meta_examples=500 study.member.hidden=32, study.member.epochs=3
-study.single.hidden=32, study.single.epochs=6 study.ovanet.hidden=4, study.ovanet.epochs=3 radii=0.5,"""
+study.single.hidden=32, study.single.epochs=6 study.ovanet.hidden=4, study.ovanet.epochs=3
+radii='0.5',"""
 
 
 @pytest.fixture(scope="module")
 def workdir(tmp_path_factory):
     config, _ = settings.read_config("configs/certified_mnist.py", "")
-    settings.override(config, [f"--config.{c}" for c in TINY.replace("0.5,", "'0.5',").split()])
+    settings.override(config, [f"--config.{c}" for c in TINY.split()])
     main.run(certified.EXPERIMENT, config, path := tmp_path_factory.mktemp("certified"))
     return path
 
