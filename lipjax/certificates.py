@@ -3,19 +3,22 @@
 import dataclasses
 import hashlib
 import math
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
+import jax
 import numpy as np
 
 from lipjax import risk
 from lipjax.bounds import Bound, logs
-from lipjax.bounds.program import read_model
+from lipjax.bounds.program import read_model, trace_model
 from lipjax.bounds.proofs import analyse
 from lipjax.checks import check_inputs, check_labels, check_norm, check_radius
 from lipjax.errors import InputError
 from lipjax.execution import Model, as_logits, predict
 from lipjax.execution.batching import slices
+from lipjax.execution.graph import Graph
 from lipjax.norms import dual
 
 # For each method of `certify`, that of `upper_bound`.
@@ -33,12 +36,14 @@ class Proof:
       bound: the Lipschitz bound on its logits.
       method: the method of `certify` that it serves.
       log_pairwise: log K[y, j], where K[y, j] bounds the constant of f_y − f_j.
+      checksum: of the weights, which may since have been changed in place.
     """
 
     bound: Bound
     method: str
     log_pairwise: np.ndarray
     model: Model
+    checksum: int
     shape: tuple[int, ...]
     is_affine: bool
     output_scales: dict[float, tuple[float, float, float]]
@@ -80,7 +85,16 @@ def prove(f: Model, x: Any, norm: float = 2, method: str = "pairwise") -> Proof:
         for s, found in analyses.items()
     }
     bound = dataclasses.replace(best.bound, method=_METHODS[method])
-    return Proof(bound, method, log_pairwise, f, shape, program.is_affine, scales)
+    checksum = _checksum(program.graph)
+    return Proof(bound, method, log_pairwise, f, checksum, shape, program.is_affine, scales)
+
+
+def _checksum(graph: Graph) -> int:
+    checksum = zlib.crc32(" ".join(node.op for node in graph.nodes).encode())
+    for array in graph.constants.values():
+        if not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
+            checksum = zlib.crc32(np.ravel(np.asarray(array)).view(np.uint8).data, checksum)
+    return checksum
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -241,9 +255,15 @@ def certify(
             f"The proof is for another model, norm, method or input shape: {proof!r}, for shape "
             f"{proof.shape}. Pass the same f, norm and method with it, or leave it out."
         )
+    elif proof.checksum != _checksum(trace_model(as_logits(f), x)):
+        raise InputError("The model has changed since the proof was made. Leave `proof` out.")
     labels = check_labels(y, len(x), len(proof.log_pairwise))
     digest = hashlib.sha256(np.ascontiguousarray(x).view(np.uint8).data).hexdigest()
-    if like is not None and (like.proof.model is not f or like.digest != digest):
+    if like is not None and (
+        like.proof.model is not f
+        or (like.proof.checksum, like.proof.shape) != (proof.checksum, proof.shape)
+        or like.digest != digest
+    ):
         raise InputError("`like` certifies another model or other inputs. Leave it out.")
     logits = predict(as_logits(f), x, float64=True) if like is None else like.logits
     allowance = _allowance(proof, x, logits)

@@ -6,12 +6,14 @@ import math
 from fractions import Fraction
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
 
 from lipjax import certify, risk, upper_bound
 from lipjax.errors import InputError
+from lipjax.execution import as_logits
 from lipjax.norms import dual
 
 RNG = np.random.default_rng(0)
@@ -129,6 +131,69 @@ def test_a_forward_pass_is_reused_only_for_the_same_inputs():
     assert certify(linear, X, Y, 1, "paper", like=first).logits is first.logits
     with pytest.raises(InputError, match="other inputs"):
         certify(linear, X[::-1], Y, like=first)
+
+
+def test_nothing_is_reused_once_the_weights_have_changed_in_place():
+    weights = W.copy()
+
+    def f(x):
+        return x @ weights
+
+    first = certify(f, X, Y)
+    weights *= 10
+    with pytest.raises(InputError, match="has changed"):
+        certify(f, X, Y, proof=first.proof)
+    with pytest.raises(InputError, match="another model"):
+        certify(f, X, Y, like=first)
+
+
+def test_a_forward_pass_is_not_reused_for_the_same_bytes_in_another_shape():
+    def f(x):
+        return x[:, 0, :2]
+
+    first = certify(f, X.reshape(-1, 2, 4), Y % 2)
+    with pytest.raises(InputError, match="other inputs"):
+        certify(f, X.reshape(-1, 4, 2), Y % 2, like=first)
+
+
+@pytest.mark.parametrize(
+    "f", [lambda z: 1 / (1 + jnp.exp(-z)), lambda z: 1.0 / (jnp.exp(-z) + 1), lambda z: z]
+)
+def test_a_sigmoid_that_is_written_out_is_stripped(f):
+    found = certify(f, np.float32([[0.1], [-0.2]]), [1, 0])
+    assert found.radius == pytest.approx([0.1, 0.2], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: jax.nn.softmax(x)[:, 1],
+        lambda x: jax.nn.sigmoid(x).mean(1),
+        lambda x: jax.nn.sigmoid(x) @ np.full(8, 1 / 8, "float32"),
+        lambda x: 1 - jax.nn.sigmoid(x[:, 0]),
+        lambda x: (1 + jnp.tanh(x[:, 0])) / 2,
+        lambda x: jnp.clip(jax.nn.sigmoid(x[:, 0]), 1e-7, 1 - 1e-7),
+        lambda x: jax.lax.map(jax.nn.sigmoid, x[:, 0]),
+    ],
+)
+def test_a_probability_is_not_taken_for_a_logit(f):
+    with pytest.raises(InputError, match="never negative"):
+        certify(f, X, Y % 2)
+    assert jax.eval_shape(as_logits(lambda x: f(x) - 0.5), X[:2]).shape == (2, 2)
+
+
+def test_the_same_scores_are_certified_whatever_the_batch():
+    def in_chunks(size):
+        return as_logits(
+            lambda x: jnp.concatenate(
+                [jax.nn.softmax(x[i : i + size]) for i in range(0, len(x), size)]
+            )
+        )
+
+    f = jax.jit(in_chunks(1))
+    assert f(X[:1]) == pytest.approx(np.asarray(f(X[:2]))[:1])
+    with pytest.raises(InputError, match="not for 4"):
+        in_chunks(2)(X[:4])
 
 
 def test_risk_bounds():

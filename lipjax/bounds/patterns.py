@@ -77,7 +77,8 @@ def _squared(term: Term) -> Term | None:
         or (term.op == "pow" and _number(term.args[1]) == 2)
         or (term.op == "mul" and term.args[0] is term.args[1])
     )
-    return term.variables[0] if is_square else None
+    # `pow` may broadcast its base, whose elements then stand in other places.
+    return term.variables[0] if is_square and term.variables[0].shape == term.shape else None
 
 
 def _statistic(arg: Arg, depth: int = 12) -> _Statistic | None:

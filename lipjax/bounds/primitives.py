@@ -8,10 +8,12 @@ import numpy as np
 Params = Mapping[str, Any]
 
 
-def aligned_shape(operand: tuple[int, ...], params: Params) -> tuple[int, ...]:
-    """Return the shape of `broadcast_in_dim`'s operand, with ones on the new axes."""
-    sizes = dict(zip(params["broadcast_dimensions"], operand, strict=True))
-    return tuple(sizes.get(axis, 1) for axis in range(len(params["shape"])))
+def aligned(operand: Any, params: Params) -> Any:
+    """Return `broadcast_in_dim`'s operand with its axes in the result's order, and the new ones."""
+    axes = params["broadcast_dimensions"]
+    sizes = dict(zip(axes, operand.shape, strict=True))
+    shape = [sizes.get(axis, 1) for axis in range(len(params["shape"]))]
+    return operand.transpose(np.argsort(axes).tolist()).reshape(shape)
 
 
 def _pad(params: Params, x: np.ndarray, fill: np.ndarray) -> np.ndarray:
@@ -42,9 +44,7 @@ def _select(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
 
 
 MOVES: dict[str, Callable[..., Any]] = {
-    "broadcast_in_dim": lambda p, x: np.broadcast_to(
-        x.reshape(aligned_shape(x.shape, p)), p["shape"]
-    ),
+    "broadcast_in_dim": lambda p, x: np.broadcast_to(aligned(x, p), p["shape"]),
     "concatenate": lambda p, *xs: np.concatenate(xs, p["dimension"]),
     "pad": _pad,
     "reshape": _reshape,

@@ -9,9 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lipjax.bounds import logs
 from lipjax.bounds.folding import fold
 from lipjax.bounds.rules import translate
-from lipjax.bounds.steps import Activation, Grouped, Mask, Move, Pool, Step, in_order, needs
+from lipjax.bounds.steps import (
+    Activation,
+    Grouped,
+    Linear,
+    Mask,
+    Move,
+    Pool,
+    Step,
+    Sum,
+    in_order,
+    needs,
+)
 from lipjax.bounds.terms import Constant, Term, simplify
 from lipjax.errors import InputError, UnsupportedOperationError
 from lipjax.execution.graph import Graph, Model, trace
@@ -21,13 +33,15 @@ BATCH = 2
 
 _NARROW = 2**13  # Up to this many elements in an array, checking a larger batch costs little.
 _REMEDY = "Each example must be treated alone: use batch norm's running statistics."
+_CHANGES = f"The model changes with the size of the batch. {_REMEDY}"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """A model's steps on `BATCH` examples, from the input to the output."""
+    """A model's steps on `BATCH` examples, from the input to the output, and their source."""
 
     steps: tuple[Step, ...]
+    graph: Graph
 
     @property
     def outputs(self) -> int:
@@ -67,8 +81,13 @@ def read_graph(graph: Graph, *, products: bool = True, larger: Graph | None = No
     """
     terms, last = _translated(graph)
     if larger is not None:
-        _check_same(terms, _translated(larger)[0])
-    return Program(tuple(in_order(fold(last, products=products))))
+        other_terms, other_last = _translated(larger)
+        _check_same(terms, other_terms)
+        if larger.output.shape[1:] != graph.output.shape[1:] or (
+            _growth(other_last) > _growth(last) + 1e-9
+        ):
+            raise UnsupportedOperationError(other_last.operation, other_last.layer, _CHANGES)
+    return Program(tuple(in_order(fold(last, products=products))), graph)
 
 
 def read_model(f: Model, x: Any, *, products: bool = True) -> Program:
@@ -136,4 +155,23 @@ def _check_same(terms: Sequence[Term], others: Sequence[Term]) -> None:
     seen = set(map(summary, terms))
     for term in others:
         if summary(term) not in seen:
-            raise term.refusal(f"It changes with the size of the batch. {_REMEDY}")
+            raise term.refusal(_CHANGES)
+
+
+def _growth(last: Step) -> float:
+    """Return the log of a crude ℓ∞ constant, with ones for all kernels.
+
+    It shows a sum or a loop that gets longer with the batch, though its arithmetic is the same.
+    """
+    totals: dict[Step, float] = {}
+    for step in in_order(last):
+        earlier = [totals[operand] for operand in step.operands]
+        if isinstance(step, Sum):
+            totals[step] = logs.log_norm(earlier)
+        elif isinstance(step, Linear):
+            totals[step] = earlier[0] + logs.log(math.prod(step.kernel.shape[1:3]))
+        elif isinstance(step, Move) or not earlier:
+            totals[step] = max(earlier, default=0.0)
+        else:
+            totals[step] = earlier[0] + step.gain(np.ones(step.size, bool), math.inf)
+    return totals[last]

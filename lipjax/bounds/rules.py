@@ -55,7 +55,7 @@ def _single(kind: type[Step], term: Term, source: Term, **fields: Any) -> Plan:
 
 def _move(term: Term, _: Context) -> Plan:
     if not views.is_move(term):
-        raise term.refusal("The places that it reads or writes are not fixed and distinct.")
+        raise term.refusal("It does not just copy elements, to fixed and distinct places.")
     fills = views.fills(term)
     check_finite(term, *(fill for fill in fills if math.isnan(fill.magnitude)))
     # Infinite fills are for a maximum or a minimum to ignore.

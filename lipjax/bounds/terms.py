@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lipjax.bounds.primitives import ARITHMETIC, LOGIC, MOVES, aligned_shape
+from lipjax.bounds.primitives import ARITHMETIC, LOGIC, MOVES, aligned
 from lipjax.bounds.slopes import OPS
 from lipjax.errors import InputError, UnsupportedOperationError
 from lipjax.execution.graph import Graph, Node, Value, node_signature
@@ -216,7 +216,7 @@ def _evaluate(node: Node, args: tuple[Any, ...]) -> list[Constant]:
     """Evaluate a node of constants: in float64, or in the caller's trace if one is a tracer."""
     if node.op == "broadcast_in_dim":
         compact = (1,) * (len(args[0].shape) - args[0].array.ndim) + args[0].array.shape
-        arrays = [args[0].array.reshape(aligned_shape(compact, node.params))]
+        arrays = [aligned(args[0].array.reshape(compact), node.params)]
     elif not all(arg.known for arg in args):
         arrays = node.apply(*_as_traced(node, args))
     else:
@@ -245,7 +245,7 @@ def _evaluate_known(node: Node, args: tuple[Constant, ...]) -> list[Any]:
     if op == "iota":
         axes = {"shape": node.params["shape"], "broadcast_dimensions": [node.params["dimension"]]}
         count = np.arange(axes["shape"][node.params["dimension"]]).astype(dtype)
-        return [count.reshape(aligned_shape(count.shape, axes))]
+        return [aligned(count, axes)]
     if op == "convert_element_type" and jnp.issubdtype(dtype, jnp.floating):
         exact = floats[0] and keeps_precision(dtype, node.inputs[0].dtype)
         return [args[0].array if exact else args[0].array.astype(dtype)]

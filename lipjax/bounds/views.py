@@ -70,7 +70,8 @@ def is_move(term: Term) -> bool:
     if term.op in MOVES:
         return True
     controls = [arg for i, arg in enumerate(term.args) if not _is_data(term, i)]
-    overwrites = term.op == "scatter" and term.params["unique_indices"]
+    is_plain = term.op == "scatter" and term.params["update_jaxpr"] is None  # Not `.at[].apply`.
+    overwrites = is_plain and term.params["unique_indices"]
     return (term.op in _INDEXED or term.op == "select_n" or overwrites) and all(
         isinstance(arg, Constant) and arg.known for arg in controls
     )

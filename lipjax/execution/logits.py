@@ -1,13 +1,24 @@
 """A classifier's logits, whether or not it ends in a softmax."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from lipjax.errors import InputError
 from lipjax.execution.graph import Graph, Model, Node, Value, trace
+
+_Range = tuple[float, float]
+
+_ANY: _Range = (-math.inf, math.inf)
+_IMAGES: dict[str, _Range] = {"exp": (0, math.inf), "logistic": (0, 1), "tanh": (-1, 1)}
+_COPIES = {"broadcast_in_dim", "concatenate", "convert_element_type", "copy", "pad", "reshape"}
+_COPIES |= {"reduce_max", "reduce_min", "rev", "slice", "split", "squeeze", "stack", "transpose"}
+_COPIES |= {"stop_gradient", "unstack"}
+_MOST_CONSTANTS = 4096  # Larger arrays are layers' weights, and not worth a look.
 
 
 def as_logits(f: Model) -> Model:
@@ -15,17 +26,35 @@ def as_logits(f: Model) -> Model:
 
     A final softmax or log-softmax over the classes, or the sigmoid of a single output, is
     stripped: it changes no prediction, and it hides the margins. A single logit z becomes the
-    two logits (0, z).
+    two logits (0, z). A single score that is a probability in any other way is refused.
 
-    >>> import jax
     >>> as_logits(jax.nn.sigmoid)(np.array([[3.0]], "float32")).tolist()
     [[0.0, 3.0]]
     """
+    strips: dict[Any, bool] = {}
+
+    def read(x: Any, count: int) -> tuple[Graph, tuple[int, int], Value]:
+        graph = trace(f, (count, *x.shape[1:]), x.dtype, keep_derivatives=True)
+        rows = _rows(graph.output, count)
+        return graph, rows, _before_squashing(graph, rows)
 
     def logits(x: Any) -> Any:
-        graph = trace(f, x.shape, x.dtype, keep_derivatives=True)
-        rows = _rows(graph.output, len(x))
-        z = graph.ending_at(_before_squashing(graph, rows))(x).reshape(rows)
+        graph, rows, scores = read(x, len(x))
+        # A loop over the examples hides a softmax, unless there is only one. A proof and a forward
+        # pass must concern the same scores, so a batch of two decides for all.
+        if (kind := (x.shape[1:], x.dtype)) not in strips:
+            pair, _, found = (graph, rows, scores) if len(x) == 2 else read(x, 2)
+            strips[kind] = found is not pair.output
+        if not strips[kind]:
+            scores = graph.output
+            if rows[1] == 1:
+                _check_not_probability(graph)
+        elif scores is graph.output:
+            raise InputError(
+                f"The final softmax or sigmoid can be stripped for 2 examples, not for {len(x)}. "
+                "Pass a model of logits."
+            )
+        z = graph.ending_at(scores)(x).reshape(rows)
         return jnp.concatenate([jnp.zeros_like(z), z], axis=1) if rows[1] == 1 else z
 
     return logits
@@ -54,13 +83,67 @@ def _before_squashing(graph: Graph, rows: tuple[int, int]) -> Value:
 
 def _squashed(graph: Graph, value: Value, rows: tuple[int, int]) -> Value | None:
     if rows[1] == 1:
-        node = _made_by(graph, value, "logistic")
-        return node.inputs[0] if node else None
+        return _sigmoid_input(graph, value)
     if log := _made_by(graph, value, "log"):
         return _softmax_input(graph, _unreshaped(graph, log.inputs[0]), rows)
     if (node := _made_by(graph, value, "sub")) and _is_log_sum_exp(graph, node, rows):
         return _unshifted(graph, node.inputs[0], rows)
     return _softmax_input(graph, value, rows)
+
+
+def _sigmoid_input(graph: Graph, value: Value) -> Value | None:
+    """Return z, if `value` is sigmoid(z) or 1 / (1 + exp(−z))."""
+    if node := _made_by(graph, value, "logistic"):
+        return node.inputs[0]
+    for op in ("div", "add"):
+        node = _made_by(graph, value, op)
+        orders = [node.inputs, node.inputs[::-1]][: 1 + (op == "add")] if node else []
+        rest = [b for a, b in orders if _is_filled(graph, a, 1) and b.shape == value.shape]
+        if not rest:
+            return None
+        value = rest[0]
+    exp = _made_by(graph, value, "exp")
+    negation = exp and _made_by(graph, exp.inputs[0], "neg")
+    return negation.inputs[0] if negation else None
+
+
+def _check_not_probability(graph: Graph) -> None:
+    """Refuse a single score that is never negative: as a logit it would always say class 1."""
+    ranges = {
+        value: (float(np.asarray(array).min()), float(np.asarray(array).max()))
+        for value, array in graph.constants.items()
+        if jnp.issubdtype(value.dtype, jnp.floating)
+        and 0 < array.size <= _MOST_CONSTANTS
+        and not isinstance(array, jax.core.Tracer)
+    }
+    for node in graph.nodes:
+        found = _range(node, [ranges.get(value, _ANY) for value in node.inputs])
+        ranges |= dict.fromkeys(node.outputs, found)
+    if graph.output in graph.varying and ranges.get(graph.output, _ANY)[0] >= 0:
+        raise InputError(
+            "The model's single score is never negative, like a probability, but would be read as "
+            "a logit with threshold 0. Pass a model of logits, or subtract the threshold."
+        )
+
+
+def _range(node: Node, args: Sequence[_Range]) -> _Range:
+    """Enclose a node's results, for the few operations from which probabilities are made."""
+    op, lows, highs = node.op, [low for low, _ in args], [high for _, high in args]
+    if op in _COPIES:
+        return min(lows), max(highs)
+    if op in {"dynamic_slice", "gather"}:
+        return args[0]
+    if op in {"add", "max", "min"}:
+        combine: Any = {"add": sum, "max": max, "min": min}[op]
+        return combine(lows), combine(highs)
+    if op == "sub":
+        return lows[0] - highs[1], highs[0] - lows[1]
+    if op == "mul":
+        products = [a * b if a and b else 0.0 for a in args[0] for b in args[1]]
+        return min(products), max(products)
+    if op in {"div", "dot_general", "reduce_sum"} and min(lows) >= 0:
+        return 0, math.inf
+    return _IMAGES.get(op, _ANY)
 
 
 def _softmax_input(graph: Graph, value: Value, rows: tuple[int, int]) -> Value | None:
@@ -97,7 +180,7 @@ def _reduced(graph: Graph, value: Value, op: str, rows: tuple[int, int]) -> Valu
     if not _is_column(value, rows):
         return None
     value = _unreshaped(graph, value)
-    if (node := _made_by(graph, value, "max")) and _is_minus_infinity(graph, node.inputs[0]):
+    if (node := _made_by(graph, value, "max")) and _is_filled(graph, node.inputs[0], -np.inf):
         value = node.inputs[1]
     node = _made_by(graph, value, op)
     if node is None or math.prod(node.inputs[0].shape) != math.prod(rows):
@@ -110,9 +193,9 @@ def _is_column(value: Value, rows: tuple[int, int]) -> bool:
     return value.shape[:1] == rows[:1] and math.prod(value.shape) == rows[0]
 
 
-def _is_minus_infinity(graph: Graph, value: Value) -> bool:
+def _is_filled(graph: Graph, value: Value, number: float) -> bool:
     constant = graph.constants.get(value)
-    return isinstance(constant, np.ndarray) and bool(np.all(constant == -np.inf))
+    return isinstance(constant, np.ndarray) and bool(np.all(constant == number))
 
 
 def _made_by(graph: Graph, value: Value, op: str) -> Node | None:
@@ -124,8 +207,11 @@ def _unreshaped(graph: Graph, value: Value) -> Value:
     """Step back over operations that keep every element, in the same order."""
     while node := graph.producers.get(value):
         source = node.inputs[0] if node.inputs else None
-        keeps_order = node.op in {"squeeze", "broadcast_in_dim", "stop_gradient", "copy"} or (
-            node.op == "reshape" and node.params["dimensions"] is None
+        axes = list(node.params.get("broadcast_dimensions", ()))
+        keeps_order = (
+            node.op in {"squeeze", "stop_gradient", "copy"}
+            or (node.op == "broadcast_in_dim" and axes == sorted(axes))
+            or (node.op == "reshape" and node.params["dimensions"] is None)
         )
         if not (source and keeps_order and math.prod(source.shape) == math.prod(value.shape)):
             break

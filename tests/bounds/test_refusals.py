@@ -55,6 +55,11 @@ REFUSED = {
     "root of a difference": (lambda x: jnp.sqrt(row_mean(x * x) - 1), "mul"),
     "sort by key": (lambda x: lax.sort([x, x[:, ::-1]])[1], "sort"),
     "loop": (lambda x: lax.while_loop(lambda x: x.sum() < 1, lambda x: x + 1, x), "while"),
+    "applied in place": (lambda x: jnp.asarray(x).at[:, 0].apply(jnp.exp), "scatter"),
+    "summed once for each example": (lambda x: jnp.stack([x] * len(x)).sum(0), "reduce_sum"),
+    "added once for each example": (lambda x: sum([x[:, ::-1], x] * len(x)), "add"),
+    "tiled by the batch size": (lambda x: jnp.concatenate([x] * len(x), 1), "concatenate"),
+    "later examples scaled": (lambda x: jnp.concatenate([x[:2], 9 * x[2:]]), "concatenate"),
     "scaled by the batch size": (lambda x: x * len(x), "mul"),
     "scaled by the place in the batch": (lambda x: x * jnp.arange(len(x))[:, None], "mul"),
 }
@@ -112,6 +117,20 @@ def test_a_proof_needs_concrete_weights():
 
 def test_a_stated_derivative_is_not_believed():
     assert upper_bound(claims_a_small_derivative, X).value == pytest.approx(5)
+
+
+def test_a_broadcast_may_transpose():
+    def swapped(a):
+        return lax.broadcast_in_dim(a, a.shape, (0, 2, 1))
+
+    x, corner = np.zeros((1, 2, 2), "float32"), np.float32([[[0, 3], [0, 0]]])
+    for f, constant in [
+        (lambda x: swapped(x)[:, 0, 1] + x[:, 1, 0], 2),
+        (lambda x: (x * swapped(corner))[:, 1, 0], 3),
+    ]:
+        # By its values, since JAX's own derivative ignores the transposition.
+        assert np.abs(jax.jit(f)(np.eye(4, dtype="float32").reshape(4, 2, 2))).max() == constant
+        assert upper_bound(f, x, 1).value == pytest.approx(constant)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
