@@ -29,7 +29,7 @@ DEFAULTS = {
         "hidden": (256,),
         "shift": 2,
         "learning_rate": 0.04,
-        "epochs": 60,
+        "epochs": 80,
     },
     "study": {
         "members": 3,

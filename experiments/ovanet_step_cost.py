@@ -10,8 +10,7 @@ import flax.linen as nn
 import numpy as np
 from tabulate import tabulate
 
-from experiments.launcher import process
-from lipjax import models, training
+from lipjax import models, process, training
 
 _BATCH, _STEPS, _ROUNDS = 128, 8, 5
 _OBJECTIVES: dict[str, training.Objective] = {
