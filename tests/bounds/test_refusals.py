@@ -121,14 +121,13 @@ def test_a_stated_derivative_is_not_believed():
 
 def test_a_broadcast_may_transpose():
     def swapped(a):
-        return lax.broadcast_in_dim(a, a.shape, (0, 2, 1))
+        return lax.broadcast_in_dim(a, (*a.shape, 1), (0, 2, 1))[..., 0]
 
     x, corner = np.zeros((1, 2, 2), "float32"), np.float32([[[0, 3], [0, 0]]])
     for f, constant in [
         (lambda x: swapped(x)[:, 0, 1] + x[:, 1, 0], 2),
         (lambda x: (x * swapped(corner))[:, 1, 0], 3),
     ]:
-        # By its values, since JAX's own derivative ignores the transposition.
         assert np.abs(jax.jit(f)(np.eye(4, dtype="float32").reshape(4, 2, 2))).max() == constant
         assert upper_bound(f, x, 1).value == pytest.approx(constant)
 
