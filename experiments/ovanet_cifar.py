@@ -4,7 +4,7 @@ import functools
 
 from ml_collections import ConfigDict
 
-from experiments import certified_study as study
+from experiments import ovanet_study as study
 from experiments import splits
 from experiments.launcher import Cell, Cells, Column, Experiment, Report, Row, launch
 from lipjax import models, training

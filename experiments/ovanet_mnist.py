@@ -7,8 +7,8 @@ import flax.linen as nn
 from ml_collections import ConfigDict
 
 import lipjax
-from experiments import certified_study as study
 from experiments import ovanet_mnist_report, splits
+from experiments import ovanet_study as study
 from experiments.launcher import Cell, Cells, Experiment, Row, launch
 from lipjax import models, training
 from lipjax.checks import check_count, check_radius

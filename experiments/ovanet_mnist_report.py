@@ -2,7 +2,7 @@
 
 import itertools
 
-from experiments import certified_study as study
+from experiments import ovanet_study as study
 from experiments import splits
 from experiments.launcher import Column, Report, Row, reports
 

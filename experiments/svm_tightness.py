@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from experiments import certified_study as study
+from experiments import ovanet_study as study
 from experiments import splits
 from experiments.launcher import Cell, Cells, Column, Experiment, Report, Row, launch
 from lipjax import models, training

@@ -1,6 +1,6 @@
 """The CPU time of a training step: an OVANet against its sub-networks, and the penalty's share.
 
-taskset -c 0 python -m experiments.ovanet_step_cost
+taskset -c 0 python -m benchmarks.step_cost
 """
 
 import math

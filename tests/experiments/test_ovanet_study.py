@@ -9,10 +9,10 @@ import pytest
 
 import lipjax
 from experiments import (
-    certified_study,
     ovanet_cifar,
     ovanet_mnist,
     ovanet_mnist_report,
+    ovanet_study,
     splits,
     svm_tightness,
 )
@@ -105,7 +105,7 @@ def test_a_broken_certificate_stops_the_experiment(tmp_path):
     proved = lipjax.certify(f, split.images, split.labels)
     inflated = dataclasses.replace(proved, radius=proved.radius * 1e4)
     with pytest.raises(SoundnessError, match="certified at radius 2"):
-        certified_study.attacked(cell, f, split, inflated, [2.0])
+        ovanet_study.attacked(cell, f, split, inflated, [2.0])
 
 
 @pytest.mark.parametrize(
