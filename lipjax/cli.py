@@ -4,6 +4,7 @@ import argparse
 import io
 import math
 import re
+import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -31,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if argv is None:  # A program of its own, and not a call from someone else's.
             process.keep_freed_memory()
             process.cache_compilations()
+            if hasattr(signal, "SIGPIPE"):  # End quietly under `| head`, as other commands do.
+                signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         return int(getattr(commands, options.command)(options))
     except (InputError, OSError) as error:
         print("lipjax: error:", *str(error).split(), file=sys.stderr)
