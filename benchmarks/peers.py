@@ -16,7 +16,7 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,8 @@ from lipjax import process
 from lipjax.execution.batching import Runner
 
 _PEERS = {"pgd": ("torchattacks", "foolbox"), "auto": ("AutoAttack",), "audit": ("AutoAttack",)}
-_WARM_UP = 128  # Examples in the first call, if the job has more.
+_FIRST_CALL = {"pgd": 100, "estimate": 100, "auto": 4, "audit": 4}  # Examples; else all of them.
+_HOURS = ("auto-*-CNN-10000", "auto-*-VGG-10000", "auto-*-ResNet-10000")  # The peer's time.
 _side: dict[str, Any] = {"rows": 0}  # In a side's process: its work, and the rows it has searched.
 
 
@@ -56,6 +57,10 @@ def jobs(folder: Path, compile_peer: bool) -> Iterator[Job]:
 def label(job: Job) -> str:
     norm = f"-l{job.norm:g}" if job.work in _PEERS else ""
     return f"{job.work}{norm}-{job.network}-{job.count}"
+
+
+def matches(job: Job, globs: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(label(job), glob) for glob in globs)
 
 
 def _set_up(side: str, job: Job) -> None:
@@ -102,12 +107,12 @@ def compare(job: Job, seconds: float) -> list[Any]:
         def call(name: str, count: int) -> Timing:
             return sides[name].submit(_timed, count).result()
 
-        warm_up = min(job.count, 4 if job.work in ("auto", "audit") else _WARM_UP)
-        first = {name: call(name, warm_up).seconds for name in names}
+        first = {name: call(name, _FIRST_CALL.get(job.work, job.count)).seconds for name in names}
         peer = names[1]
         if len(names) > 2:
             peer = min(names[1:] * 2, key=lambda name: call(name, min(job.count, 250)).seconds)
-        call("lipjax", min(job.count, 100))
+        if job.work in _FIRST_CALL:
+            call("lipjax", 100)
         turns: list[tuple[Timing, Timing]] = []
         start = time.perf_counter()
         while not turns or (time.perf_counter() - start < seconds and len(turns) < 9):
@@ -138,14 +143,16 @@ def agree(job: Job, ours: Timing, theirs: Timing) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", default=["*"], help="globs, such as 'pgd-*-100'")
+    parser.add_argument(
+        "rows", nargs="*", help=f"globs, such as 'pgd-*-100'; by default all but {_HOURS}"
+    )
     parser.add_argument("--seconds", type=float, default=10, help="for each row's repeats")
     parser.add_argument("--compile-peer", action="store_true", help="use torch.compile")
     parser.add_argument("--folder", type=Path, default=Path("runs/benchmark"), help="for weights")
     options = parser.parse_args()
     rows = []
     for job in jobs(options.folder, options.compile_peer):
-        if any(fnmatch.fnmatchcase(label(job), pattern) for pattern in options.rows):
+        if matches(job, options.rows) if options.rows else not matches(job, _HOURS):
             rows.append(compare(job, options.seconds))
             print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
     titles = ["Row", "Peer", "Seconds", "Ratio", "Skipping × steps", "Answers", "First call, s"]
