@@ -79,9 +79,11 @@ def prove(f: Model, x: Any, norm: float = 2, method: str = "pairwise") -> Proof:
         log_pairwise = np.full((program.outputs,) * 2, best.log_constant + math.log(2) / dual(p))
         log_pairwise += 4 * best.slack
         np.fill_diagonal(log_pairwise, logs.ZERO)
-    # The tight method takes the default's allowance, so that its radii are never the shorter.
+    # Every method takes the default's allowance, so that a smaller K never gives a shorter radius.
+    if method == "product":
+        analyses = {p: analyse(read_model(as_logits(f), x), p, "default")}
     scales = {
-        s: min(found, key=lambda analysis: analysis.method == "tight").output_scale
+        s: next(analysis for analysis in found if analysis.method == "default").output_scale
         for s, found in analyses.items()
     }
     bound = dataclasses.replace(best.bound, method=_METHODS[method])

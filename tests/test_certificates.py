@@ -196,6 +196,20 @@ def test_the_same_scores_are_certified_whatever_the_batch():
         in_chunks(2)(X[:4])
 
 
+def test_the_default_is_never_below_the_product_even_where_rounding_decides():
+    """Folding the shift into the first layer changes what is proved about the rounding."""
+    first, last = RNG.normal(size=(8, 64)).astype("f4"), RNG.normal(size=(64, 3)).astype("f4")
+
+    def f(x):
+        return jax.nn.relu((x - 1000) * 4 @ first) @ last
+
+    x, y = X + 1000, f(X + 1000).argmax(1)
+    default, product = (certify(f, x, y, method=m) for m in ("pairwise", "product"))
+    assert (default.allowance <= product.allowance).all()
+    assert (default.radius >= product.radius).all()
+    assert product.radius.any()
+
+
 def test_risk_bounds():
     found = [risk.clopper_pearson(errors, 10_000) for errors in (0, 100, 1000, 10_000)]
     assert found == pytest.approx([0.0002995, 0.011797, 0.105071, 1], rel=1e-4)
