@@ -1,5 +1,6 @@
 """A classifier's logits, whether or not it ends in a softmax."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -43,7 +44,10 @@ def as_logits(f: Model) -> Model:
         # A loop over the examples hides a softmax, unless there is only one. A proof and a forward
         # pass must concern the same scores, so a batch of two decides for all.
         if (kind := (x.shape[1:], x.dtype)) not in strips:
-            pair, _, found = (graph, rows, scores) if len(x) == 2 else read(x, 2)
+            pair, found = graph, scores
+            if len(x) != 2:
+                with contextlib.suppress(InputError):  # Then there is no proof to agree with.
+                    pair, _, found = read(x, 2)
             strips[kind] = found is not pair.output
         if not strips[kind]:
             scores = graph.output
