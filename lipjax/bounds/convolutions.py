@@ -41,9 +41,23 @@ def euclidean_norm(kernel: np.ndarray, windows: Sequence[Window], effort: int = 
     budget = 2**33 if min(inputs, outputs) <= 16 else 2**30 if min(inputs, outputs) <= 64 else 2**25
     fits = groups * short * long <= 2**23 * effort and inputs * outputs * kernel.shape[1] <= 2**24
     if fits and groups * short**2 * long <= budget * effort**2:
-        return spectral_norm(_operator(kernel, windows)) * outwards(kernel.size)
+        norm = spectral_norm(_operator(kernel, windows)) * outwards(kernel.size)
+        return norm + _summing_error(kernel) * math.sqrt(_most_copies(windows))
     sums = [absolute_norm(kernel, windows, p) for p in (1, math.inf)]
     return min(_torus_norm(kernel, windows), math.exp(sum(sums) / 2) * outwards(kernel.size))
+
+
+def _summing_error(kernel: np.ndarray) -> float:
+    """Bound the norm that rounding can hide where taps are added up, however they cancel.
+
+    It also covers a norm so far below the kernel's entries that its powers underflow.
+    """
+    return (outwards(kernel.shape[1]) - 1) * float(np.abs(kernel).sum(axis=(1, 2, 3)).max())
+
+
+def _most_copies(windows: Sequence[Window]) -> float:
+    """Return the most outputs that read one input at one tap."""
+    return math.prod(float(window.column_patterns.max()) for window in windows)
 
 
 def _operator(kernel: np.ndarray, windows: Sequence[Window]) -> np.ndarray:
@@ -82,8 +96,7 @@ def _torus_norm(kernel: np.ndarray, windows: Sequence[Window]) -> float:
         blocks = blocks.reshape(-1, phases_out, phases_in, groups, channels_in, channels_out)
         shape = -1, phases_in * channels_in, phases_out * channels_out
         largest = spectral_norm(blocks.transpose(0, 3, 2, 4, 1, 5).reshape(shape), largest)
-    transform_error = (outwards(taps) - 1) * np.abs(kernel).sum(axis=(1, 2, 3)).max()
-    return (largest + transform_error) * math.sqrt(math.prod(copies))
+    return (largest + _summing_error(kernel)) * math.sqrt(math.prod(copies))
 
 
 def _kron_each(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -308,3 +308,16 @@ def test_a_network_that_is_1_lipschitz_by_construction():
         return jnp.sqrt(jnp.sum(x * x, (1, 2)) + 1e-6) @ kernels[2]
 
     assert triple(f, 8, 8, 3)[1] == pytest.approx(1, rel=1e-5)
+
+
+def test_taps_that_cancel_in_the_padding_do_not_hide_the_rest():
+    cancelling = convolution(np.array([1e30, 1, -1e30]).reshape(3, 1, 1), padding="VALID")
+    assert (
+        min(triple(lambda x: cancelling(jnp.pad(x, [(0, 0), (1, 1), (0, 0)], "edge")), 1, 1)) >= 1
+    )
+
+
+def test_huge_taps_that_read_only_padding_do_not_hide_the_rest():
+    kernel = np.zeros((3, 9, 18))
+    kernel[0], kernel[1] = 1e30, np.hstack([1e-14 * np.eye(9), 2.0**-40 * np.eye(9)])
+    assert min(triple(convolution(kernel, feature_group_count=2), 1, 18)) >= 2.0**-40
