@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from lipjax.errors import InputError
-from lipjax.importers import limits, tensors
+from lipjax.importers import functions, limits, tensors
 from lipjax.importers.names import layer_name
 from lipjax.importers.operators import NEWEST_OPSET, OLDEST_OPSET, OPERATORS
 from lipjax.importers.program import Program, Step
@@ -55,7 +54,7 @@ def parse(path: Path) -> onnx.ModelProto:
         )
     if _node_count(model) > limits.NODES:
         raise InputError(f"it is past the limit of {limits.NODES:,} nodes")
-    return onnx.inliner.inline_local_functions(model) if model.functions else model
+    return functions.inlined(model)
 
 
 def _node_count(model: onnx.ModelProto) -> int:

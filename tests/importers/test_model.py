@@ -253,6 +253,40 @@ def test_local_functions_are_inlined(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("body", "wanted"),
+    [
+        ("y = local.Leak(x)", -3),
+        ("y = local.Outer(x)", -3),
+        ("y = local.Outer<steep=5.0>(x)", -5),
+        ("h = local.Leak<slope=2.0>(x)  i = local.Leak(h)  y = local.Outer(i)", -18),
+    ],
+)
+def test_local_functions_keep_their_default_attributes(tmp_path, body, wanted):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["" : 17, "local" : 1]>
+        g (float[1, 1] x) => (float[1, 1] y) {{ {body} }}
+        <domain: "local", opset_import: ["" : 17, "local" : 1]>
+        Outer <steep> (a) => (b) {{ b = local.Leak<slope: float = @steep>(a) }}
+        <domain: "local", opset_import: ["" : 17]>
+        Leak <slope: float = 3.0> (a) => (b) {{ b = LeakyRelu<alpha: float = @slope>(a) }}""")
+    assert load_onnx(save(tmp_path, model))([[-1.0]]).tolist() == [[wanted]]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        'y = MaxPool<kernel_shape=[2], dilations=[2], auto_pad="SAME_LOWER">(x)',
+        'y = AveragePool<kernel_shape=[1], strides=[3], auto_pad="SAME_UPPER">(x)',
+        "y = Slice(x, last, most, last, last)",
+    ],
+)
+def test_what_onnxruntime_reads_differently_is_refused(tmp_path, body):
+    model = build(body, (1, 1, 6), 19, last=[-1], most=[2**63 - 1])
+    with pytest.raises(InputError, match="onnxruntime"):
+        load_onnx(save(tmp_path, model))
+
+
+@pytest.mark.parametrize(
     ("name", "scopes", "weight", "wanted"),
     [
         ("/layer1/layer1.0/conv1/Conv", None, "onnx::Conv_1", "layer1.0.conv1"),

@@ -94,7 +94,13 @@ def slice_ranges(
     """Return the indices that a Slice keeps, for each axis that it changes."""
     count = len(starts)
     axes = normalize_axis_tuple(integers(axes) or range(count), x.ndim)
-    rows = zip(axes, integers(starts), integers(ends), integers(steps) or [1] * count, strict=True)
+    steps = integers(steps) or [1] * count
+    rows = list(zip(axes, integers(starts), integers(ends), steps, strict=True))
+    if any(step < 0 and end in (2**31 - 1, 2**63 - 1) for _, _, end, step in rows):
+        raise InputError(
+            "it steps back towards the largest integer, which keeps nothing in ONNX's reference "
+            "and everything in onnxruntime. Export it with the least integer as the end"
+        )
     # Unlike Python, ONNX clamps a start before the first element to it when stepping back.
     kept = {a: range(x.shape[a])[max(i, -x.shape[a]) : j : step] for a, i, j, step in rows}
     return {axis: indices for axis, indices in kept.items() if indices != range(x.shape[axis])}

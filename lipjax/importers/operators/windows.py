@@ -81,10 +81,29 @@ def _axes(
     return axes
 
 
+def _shortfall(axis: _Axis, span: int) -> int:
+    """Return the padding that SAME needs; negative if the last window stops short of the end."""
+    return (axis.size - 1) // axis.stride * axis.stride + span - axis.size
+
+
 def _same(axis: _Axis, extra_first: bool) -> _Axis:
-    total = max((axis.size - 1) // axis.stride * axis.stride + axis.span - axis.size, 0)
+    total = max(_shortfall(axis, axis.span), 0)
     low = (total + extra_first) // 2
     return dataclasses.replace(axis, low=low, high=total - low)
+
+
+def _check_pool_padding(axes: Sequence[_Axis], auto_pad: str) -> None:
+    """Refuse automatic padding that is disputed: a proof could be about another model.
+
+    onnxruntime pads a pool as if it were not dilated, and crops where the padding is negative.
+    """
+    for axis in axes if auto_pad.startswith("SAME") else ():
+        low = int((_shortfall(axis, axis.kernel) + (auto_pad == "SAME_LOWER")) / 2)
+        if low != axis.low or (axis.span > axis.kernel and axis.low + axis.high):
+            raise InputError(
+                f"onnxruntime and ONNX's reference disagree on auto_pad={auto_pad!r} for a window "
+                "that is dilated or shorter than its stride. Export it with explicit pads"
+            )
 
 
 def conv(
@@ -143,6 +162,7 @@ def max_pool(
 ) -> Array:
     del storage_order  # It concerns the second output, the indices, which is refused.
     axes = _axes(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    _check_pool_padding(axes, auto_pad)
     least = -np.inf if is_float(x.dtype) else np.iinfo(x.dtype).min
     if all(axis.dilation == 1 for axis in axes):
         return _pool(x, least, lax.max, axes, ceil_mode)
@@ -169,6 +189,7 @@ def average_pool(
     strides: Sequence[int] = (),
 ) -> Array:
     axes = _axes(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    _check_pool_padding(axes, auto_pad)
     per_axis = [axis.counts(ceil_mode, count_include_pad) for axis in axes]
     counts = functools.reduce(np.multiply.outer, per_axis).astype(x.dtype)
     if count_include_pad and any(axis.dilation > 1 for axis in axes):
