@@ -15,6 +15,7 @@ from lipjax.execution import Model, as_logits
 from lipjax.holdout import Request, layout, read_holdout
 
 BELOW_REQUIREMENT = 1
+_NOISE = 1e-12  # In floats, 1.1 / 100 exceeds 11 / 1000. One example counts for far more.
 
 
 def bound(options: argparse.Namespace) -> int:
@@ -36,7 +37,8 @@ def audit(options: argparse.Namespace) -> int:
     model, shape = _load(options)
     data = read_holdout(options.data, _request(options, model, shape))
     f = _normalising(model, shape, options)
-    data = dataclasses.replace(data, notes=(*data.notes, *_model_notes(model, options)))
+    notes = (*data.notes, *_model_notes(model, options), *_rounding_notes(data.x, options))
+    data = dataclasses.replace(data, notes=notes)
     options.eps = sorted(set(options.eps))
     result = lipjax.audit(
         f,
@@ -61,7 +63,7 @@ def audit(options: argparse.Namespace) -> int:
         print(f"Report: {out / report.PAGE}")
 
     worst = result.tallies[-1]
-    if options.require is not None and worst.certified_accuracy < options.require:
+    if options.require is not None and worst.certified_accuracy < options.require - _NOISE:
         print(
             f"FAILED: certified accuracy at radius {wording.radius_name(worst.eps)} is "
             f"{wording.percent_at_least(worst.certified_accuracy)}, below the required "
@@ -78,6 +80,18 @@ def _model_notes(model: Any, options: argparse.Namespace) -> list[str]:
     if (stored := getattr(model, "stored_dtype", np.float32)) != np.float32:
         notes.append(f"The model is stored in {stored}; the results are for it run in float32.")
     return notes
+
+
+def _rounding_notes(x: np.ndarray, options: argparse.Namespace) -> list[str]:
+    """Warn if reading the data as float32 can move an example by a hundredth of a radius."""
+    sizes = np.maximum(x.max(axis=0), -x.min(axis=0)).ravel()
+    move = float(np.linalg.norm(np.spacing(sizes).astype(float) / 2, options.norm))
+    if not any(0 < eps < 100 * move for eps in options.eps):
+        return []
+    return [
+        f"The verdicts are for the data and any --mean rounded to float32, which can move an "
+        f"example by {wording.at_most(move)}. Subtract large offsets from the data beforehand."
+    ]
 
 
 def _load(options: argparse.Namespace) -> tuple[Any, tuple[int, ...]]:

@@ -153,6 +153,12 @@ class TestTinyModel:
         assert run(f"{TINY} --eps 0.05 0.2 --require {share} --out report")[0] == status
         assert record()["radii"]
 
+    def test_data_too_coarse_in_float32_for_the_radius_is_pointed_out(self):
+        np.savez("far.npz", x=1e8 + np.array([[3.0, 9], [9, 3]]), y=[1, 0])
+        out = run("audit m.onnx --data far.npz --clip none --mean 1e8 --eps 1")[1]
+        assert "can move an example by 5.657" in out
+        assert "float32, which" not in run(f"{TINY} --eps 0.01")[1]
+
     def test_the_radius_stays_in_raw_units(self):
         run(f"{TINY} --eps 0.01 --mean 0.1,0 --std 0.25 --clip -1,1 --out report")
         radii = [float(row["certified_radius"]) for row in table()]
