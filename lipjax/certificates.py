@@ -1,8 +1,10 @@
 """Proved radii within which a classifier's predictions cannot change."""
 
 import dataclasses
+import decimal
 import hashlib
 import math
+import re
 import zlib
 from collections.abc import Iterable
 from typing import Any
@@ -36,7 +38,7 @@ class Proof:
       bound: the Lipschitz bound on its logits.
       method: the method of `certify` that it serves.
       log_pairwise: log K[y, j], where K[y, j] bounds the constant of f_y − f_j.
-      checksum: of the weights, which may since have been changed in place.
+      checksum: of the operations and the weights, which may since have been changed in place.
     """
 
     bound: Bound
@@ -92,7 +94,11 @@ def prove(f: Model, x: Any, norm: float = 2, method: str = "pairwise") -> Proof:
 
 
 def _checksum(graph: Graph) -> int:
-    checksum = zlib.crc32(" ".join(node.op for node in graph.nodes).encode())
+    """Sum up the weights, and the operations with their settings and their wiring."""
+    names = {value: i for i, value in enumerate([graph.input, *graph.constants, *graph.producers])}
+    nodes = [(node.op, node.params, [names[v] for v in node.inputs]) for node in graph.nodes]
+    # The address of a callback or a derivative rule changes from trace to trace.
+    checksum = zlib.crc32(re.sub("0x[0-9a-f]+", "", repr((nodes, names[graph.output]))).encode())
     for array in graph.constants.values():
         if not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
             checksum = zlib.crc32(np.ravel(np.asarray(array)).view(np.uint8).data, checksum)
@@ -210,10 +216,11 @@ class Certificate:
         return risk.dkw(1 - self.curve(radii), len(self.radius), confidence, models)
 
     def __repr__(self) -> str:
+        median = decimal.Context(4, decimal.ROUND_FLOOR).create_decimal(np.median(self.radius))
         return (
             f"Certificate(examples={len(self.radius)}, norm={self.norm:g}, "
             f"method={self.proof.method!r}, correct={self.correct.mean():.4g}, "
-            f"median_radius={np.median(self.radius):.4g})"
+            f"median_radius={float(median):.4g})"
         )
 
 

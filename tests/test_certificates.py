@@ -235,3 +235,49 @@ def test_risk_bounds():
 def test_bad_risk_arguments(options):
     with pytest.raises(InputError):
         certify(linear, X, Y).risk_bound(0.1, **options)
+
+
+@pytest.mark.parametrize(
+    ("weight", "held"),
+    [
+        (lambda: jnp.float32(1.003).astype(jnp.bfloat16), 1.0),
+        (lambda: jnp.float32(1.0004).astype(jnp.float16), 1.0),
+        (lambda: jnp.float32(3.3 * 2.0**-24).astype(jnp.float16), 3 * 2.0**-24),
+        (lambda: jnp.float32(300).astype(jnp.float8_e4m3fn), 288.0),
+        (lambda: jnp.bfloat16(17) * jnp.bfloat16(19), 324.0),
+        (lambda: jnp.int32(2**24 + 1), 2.0**24),
+    ],
+)
+def test_weights_that_the_model_rounds_are_rounded_in_the_proof_and_the_logits(weight, held):
+    def f(x):
+        return x * weight().astype("float32")
+
+    found = certify(f, np.float32([[1]]), [1])
+    assert found.logits.tolist() == [[0, held]]
+    assert held <= found.bound.value <= held * (1 + 1e-9)
+
+
+def test_an_example_that_only_unrounded_weights_get_right_is_not_certified():
+    def f(x):
+        return x * jnp.array([1.003, 1]).astype(jnp.bfloat16).astype("float32")
+
+    assert certify(f, np.float32([[1, 1.001]]), [0]).radius == [0]
+
+
+def test_nothing_is_reused_once_a_setting_has_changed_in_place():
+    settings = {"width": 2}
+
+    def f(x):
+        return x[:, : settings["width"]].sum(1)
+
+    first = certify(f, X, Y % 2)
+    assert (certify(f, X, Y % 2, proof=first.proof).radius == first.radius).all()
+    settings["width"] = 7
+    with pytest.raises(InputError, match="has changed"):
+        certify(f, X, Y % 2, proof=first.proof)
+    with pytest.raises(InputError, match="another model"):
+        certify(f, X, Y % 2, like=first)
+
+
+def test_a_printed_radius_is_rounded_down():
+    assert "median_radius=0.9999)" in repr(certify(lambda z: z, np.float32([[0.99999]]), [1]))

@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lipjax.auditing.wording import at_least, number, percent, radius_name
+from lipjax.auditing.wording import (
+    at_least,
+    number,
+    percent,
+    percent_at_least,
+    percent_at_most,
+    radius_name,
+)
 
 if TYPE_CHECKING:
     from lipjax.auditing.results import Audit
@@ -54,8 +61,8 @@ def _vacuous(result: Audit) -> str | None:
     tally = min(vacuous, key=lambda tally: tally.eps)
     sentences = [
         f"The bound is vacuous at radius {radius_name(tally.eps)}: it certifies "
-        f"{percent(tally.certified_accuracy)} of the examples, though "
-        f"{percent(tally.unbroken_accuracy)} withstood the attacks."
+        f"{percent_at_least(tally.certified_accuracy)} of the examples, though "
+        f"{percent_at_most(tally.unbroken_accuracy)} withstood the attacks."
     ]
     typical = float(np.median(result.radius[result.distance > tally.eps]))
     if typical > 0:

@@ -1,6 +1,7 @@
 """`upper_bound`: a proved Lipschitz constant, and the table that shows where it comes from."""
 
 import dataclasses
+import decimal
 import functools
 import math
 from typing import Any
@@ -29,11 +30,13 @@ def _power_of_ten(log10: float) -> float:
     return float(logs.exp_upwards(log10 * math.log(10)))
 
 
-def _written(log10: float) -> str:
-    """Write 10 ** log10 with six digits, even if no float holds it."""
+def _written(log10: float, rounding: str = decimal.ROUND_CEILING) -> str:
+    """Write 10 ** log10 with six digits, even if no float holds it. A bound stays a bound."""
+    digits = decimal.Context(6, rounding)
     if abs(log10) < 300 or log10 == -math.inf:
-        return f"{_power_of_ten(log10):.6g}"
-    return f"{10 ** (log10 % 1):.5f}e{math.floor(log10):+d}"
+        return f"{float(digits.create_decimal(_power_of_ten(log10))):.6g}"
+    leading = digits.create_decimal(10 ** (log10 % 1))
+    return f"{leading.scaleb(math.floor(log10), digits):.5e}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +100,7 @@ class Bound:
             (
                 ("" if layer.trunk else "| ") + layer.name,
                 layer.operation,
-                _written(layer.log10_factor),
+                _written(layer.log10_factor, decimal.ROUND_HALF_EVEN),
                 _written(layer.log10_running),
             )
             for layer in self.layers

@@ -18,10 +18,11 @@ from lipjax.bounds import patterns, views
 from lipjax.bounds.activations import Stretches
 from lipjax.bounds.primitives import MOVES
 from lipjax.bounds.steps import Activation, Grouped, Linear, Pool, Scale, Step, Sum, positions
-from lipjax.bounds.terms import Constant, Term, check_finite, keeps_precision
+from lipjax.bounds.terms import Constant, Term, check_finite
 from lipjax.bounds.views import View, rearrange
 from lipjax.bounds.windows import Window
 from lipjax.errors import UnsupportedOperationError
+from lipjax.execution.widening import keeps_precision
 
 _PRODUCT = (
     "It multiplies or divides by a value that depends on the input, as attention, gates and "

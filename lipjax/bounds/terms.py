@@ -14,6 +14,7 @@ from lipjax.bounds.primitives import ARITHMETIC, LOGIC, MOVES, aligned
 from lipjax.bounds.slopes import OPS
 from lipjax.errors import InputError, UnsupportedOperationError
 from lipjax.execution.graph import Graph, Node, Value, node_signature
+from lipjax.execution.widening import keeps_precision, rounded_values, roundings
 
 Shape = tuple[int, ...]
 
@@ -100,6 +101,7 @@ def simplify(graph: Graph) -> tuple[list[Term], Term | Constant]:
     known: dict[Value, Term | Constant] = {graph.input: source}
     known |= {value: _constant(array, value.shape) for value, array in graph.constants.items()}
     made: dict[Hashable, Term] = {None: source}
+    rounded = rounded_values(graph)
     for node in graph.nodes:
         args = tuple(known[value] for value in node.inputs)
         results: list[Any]
@@ -110,7 +112,7 @@ def simplify(graph: Graph) -> tuple[list[Term], Term | Constant]:
             results = list(args)
         elif all(isinstance(arg, Constant) for arg in args):
             results = _evaluate(node, args)
-            if not graph.decisive.isdisjoint(node.outputs):
+            if not rounded.isdisjoint(node.outputs):
                 results = [_rounded(c, v.dtype) for c, v in zip(results, node.outputs, strict=True)]
         elif (same := _passed_through(node, args, source.dtype)) is not None:
             results = [same]
@@ -118,14 +120,6 @@ def simplify(graph: Graph) -> tuple[list[Term], Term | Constant]:
             results = _intern(node, args, made)
         known.update(zip(node.outputs, results, strict=True))
     return list(made.values()), known[graph.output]
-
-
-def keeps_precision(dtype: Any, original: Any) -> bool:
-    """Say whether `dtype` holds every float of type `original`."""
-    if not jnp.issubdtype(dtype, jnp.floating):
-        return False
-    new, old = jnp.finfo(dtype), jnp.finfo(original)
-    return bool(new.nmant >= old.nmant and new.maxexp >= old.maxexp)
 
 
 def check_finite(term: Term, *constants: Constant) -> None:
@@ -139,7 +133,11 @@ def check_finite(term: Term, *constants: Constant) -> None:
 
 
 def _rounded(constant: Constant, dtype: Any) -> Constant:
-    return Constant(constant.array.astype(dtype), constant.shape) if constant.known else constant
+    if not (constant.known and jnp.issubdtype(dtype, jnp.floating)):
+        return constant
+    with np.errstate(over="ignore"):  # Infinity is refused where it is used.
+        array = functools.reduce(np.ndarray.astype, roundings(dtype), constant.array)
+    return Constant(array, constant.shape)
 
 
 def _constant(array: Any, shape: tuple[int, ...]) -> Constant:
@@ -247,8 +245,7 @@ def _evaluate_known(node: Node, args: tuple[Constant, ...]) -> list[Any]:
         count = np.arange(axes["shape"][node.params["dimension"]]).astype(dtype)
         return [aligned(count, axes)]
     if op == "convert_element_type" and jnp.issubdtype(dtype, jnp.floating):
-        exact = floats[0] and keeps_precision(dtype, node.inputs[0].dtype)
-        return [args[0].array if exact else args[0].array.astype(dtype)]
+        return [args[0].array if floats[0] else args[0].values]  # `simplify` does the rounding.
     with jax.ensure_compile_time_eval():
         if not (any(floats) and _widens(node)):
             return node.apply(*_as_traced(node, args))

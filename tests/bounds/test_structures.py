@@ -188,3 +188,23 @@ def test_products_beyond_the_range_of_floats(activation, size):
     assert bound.log10 == pytest.approx(12 * math.log10(size))
     assert bound.value > 0
     assert bound.overflowed == (size > 1) == ("overflow" in str(bound)) == math.isinf(bound.value)
+
+
+@pytest.mark.parametrize(
+    ("factor", "times", "written"),
+    [
+        (1.000004, 1, "1.00001"),
+        (0, 1, "0"),
+        (2.0**100, 11, "1.35830e+331"),
+        (2.0**-100, 11, "7.36216e-332"),
+    ],
+)
+def test_a_printed_bound_is_rounded_up(factor, times, written):
+    def f(x):
+        for _ in range(times):
+            x = jnp.tanh(factor * x)
+        return x
+
+    bound = upper_bound(f, np.zeros((1, 2), "float32"))
+    assert f"value={written}," in repr(bound)
+    assert str(bound).split("2-norm: ")[1].split()[0] == written
