@@ -84,8 +84,8 @@ def prove(f: Model, x: Any, norm: float = 2, method: str = "pairwise") -> Proof:
     # Every method takes the default's allowance, so that a smaller K never gives a shorter radius.
     if method == "product":
         analyses = {p: analyse(read_model(as_logits(f), x), p, "default")}
-    scales = {
-        s: next(analysis for analysis in found if analysis.method == "default").output_scale
+    scales = {  # In ℓ1 and ℓ∞ the tight analysis stands alone, and equals the default.
+        s: min(found, key=lambda analysis: analysis.method == "tight").output_scale
         for s, found in analyses.items()
     }
     bound = dataclasses.replace(best.bound, method=_METHODS[method])
