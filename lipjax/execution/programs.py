@@ -49,7 +49,8 @@ def stage(
 
 def _separate(graph: Graph) -> tuple[Program, list[Any]]:
     """Take the weights out of a graph. Indices, masks and a few plain numbers stay in it."""
-    fixed = {v: array for v, array in graph.constants.items() if _is_structure(v, array)}
+    # Copies, since a cached program outlives arrays that its user may change in place.
+    fixed = {v: array.copy() for v, array in graph.constants.items() if _is_structure(v, array)}
     names: dict[Value, int] = {graph.input: 0}
 
     def name(value: Value) -> Hashable:

@@ -7,7 +7,9 @@ from jax import lax
 import lipjax
 from lipjax.errors import InputError
 from lipjax.execution import as_logits
+from lipjax.execution.batching import Runner
 from lipjax.execution.graph import trace
+from lipjax.execution.tuning import Purpose
 
 RNG = np.random.default_rng(0)
 X = RNG.random((131, 5), "float32")
@@ -119,3 +121,15 @@ def test_nothing_else_is_stripped(f):
 def test_a_model_that_is_no_classifier_is_refused(f, message):
     with pytest.raises(InputError, match=message):
         lipjax.predict(as_logits(f), X)
+
+
+def test_a_cached_program_keeps_its_own_indices():
+    x, order = np.float32([[1, 2, 3, 4, 5]]), np.int32([[4], [0]])
+
+    def picking(indices):
+        numbers = lax.GatherDimensionNumbers((0,), (1,), (1,))
+        return lambda x: lax.gather(x, indices, numbers, (len(x), 1))
+
+    Runner(picking(order), x, Purpose.VERDICT)  # Staged, and not yet compiled.
+    same, order[:] = picking(order.copy()), 1
+    assert lipjax.predict(same, x).tolist() == [[5, 1]]
