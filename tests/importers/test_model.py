@@ -275,7 +275,6 @@ def test_local_functions_keep_their_default_attributes(tmp_path, body, wanted):
 @pytest.mark.parametrize(
     "body",
     [
-        'y = MaxPool<kernel_shape=[2], dilations=[2], auto_pad="SAME_LOWER">(x)',
         'y = AveragePool<kernel_shape=[1], strides=[3], auto_pad="SAME_UPPER">(x)',
         "y = Slice(x, last, most, last, last)",
     ],

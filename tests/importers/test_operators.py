@@ -56,8 +56,6 @@ def refusal(case):
     graph = case.model.graph
     if "training" in case.name:
         return "training mode"
-    if "dilations_same" in case.name:  # onnxruntime fails these, so the file has two meanings.
-        return "explicit pads"
     if "argmax" in case.name:
         return "the output 'z'"
     if any(v.type.tensor_type.elem_type not in PLAIN_TYPES for v in [*graph.input, *graph.output]):

@@ -81,28 +81,24 @@ def _axes(
     return axes
 
 
-def _shortfall(axis: _Axis, span: int) -> int:
+def _shortfall(axis: _Axis) -> int:
     """Return the padding that SAME needs; negative if the last window stops short of the end."""
-    return (axis.size - 1) // axis.stride * axis.stride + span - axis.size
+    return (axis.size - 1) // axis.stride * axis.stride + axis.span - axis.size
 
 
 def _same(axis: _Axis, extra_first: bool) -> _Axis:
-    total = max(_shortfall(axis, axis.span), 0)
+    total = max(_shortfall(axis), 0)
     low = (total + extra_first) // 2
     return dataclasses.replace(axis, low=low, high=total - low)
 
 
 def _check_pool_padding(axes: Sequence[_Axis], auto_pad: str) -> None:
-    """Refuse automatic padding that is disputed: a proof could be about another model.
-
-    onnxruntime pads a pool as if it were not dilated, and crops where the padding is negative.
-    """
+    """Refuse negative automatic padding, which ONNX leaves open and onnxruntime takes as a crop."""
     for axis in axes if auto_pad.startswith("SAME") else ():
-        low = int((_shortfall(axis, axis.kernel) + (auto_pad == "SAME_LOWER")) / 2)
-        if low != axis.low or (axis.span > axis.kernel and axis.low + axis.high):
+        if _shortfall(axis) + (auto_pad == "SAME_LOWER") <= -2:
             raise InputError(
                 f"onnxruntime and ONNX's reference disagree on auto_pad={auto_pad!r} for a window "
-                "that is dilated or shorter than its stride. Export it with explicit pads"
+                "that is shorter than its stride. Export it with explicit pads"
             )
 
 
