@@ -31,6 +31,7 @@ DEFAULTS = {
         "learning_rate": 0.04,
         "epochs": 80,
     },
+    "cooling": {"epochs": 6, "temperature": 0.06, "learning_rate": 0.01},
     "study": {
         "members": 3,
         "meta_examples": 15_000,
@@ -49,6 +50,7 @@ PRESETS = {
         "model.hidden": (128,),
         "model.shift": 0,
         "model.epochs": 3,
+        "cooling.epochs": 0,
         "study.members": 0,
     },
     "cpu": {},
@@ -58,6 +60,7 @@ PRESETS = {
         "model.shift": 4,
         "model.learning_rate": 0.02,
         "model.epochs": 600,
+        "cooling.epochs": 0,
     },
 }
 

@@ -24,6 +24,7 @@ DEFAULTS = {
     "temperature": 0.15,
     "target": 1.58,
     "model": {**_DENSE, "hidden": (512,) * 6, "epochs": 60, "learning_rate": 0.06},
+    "cooling": {"epochs": 0, "temperature": 0.1, "learning_rate": 0.01},
     "study": {
         "members": 3,
         "meta_examples": 30_000,

@@ -14,7 +14,7 @@ import lipjax
 from experiments import splits
 from experiments.launcher import Cell, Cells, Column, Experiment, Report, Row, launch
 from lipjax import models, training
-from lipjax.checks import check_radius
+from lipjax.checks import check_count, check_radius
 from lipjax.datasets.splits import Split
 from lipjax.errors import InputError
 from lipjax.models import Network
@@ -25,9 +25,10 @@ _CURVE_POINTS = 41
 def cells(config: ConfigDict) -> Cells:
     """Return the main model, and the study of ensembles unless it has no members."""
     splits.check(config)
+    check_count("cooling.epochs", config.cooling.epochs, least=0)
     for label in config.radii:
         _number(label)
-    makers: dict[str, Any] = {"model": functools.partial(_trained, "model")}
+    makers: dict[str, Any] = {"model": _main_model}
     if config.study.members:
         makers |= {name: functools.partial(_trained, "study.member") for name in _members(config)}
         makers |= {"bag": _bag, "stack": _stack}
@@ -55,23 +56,34 @@ def _splits(config: ConfigDict) -> tuple[Split, Split]:
     return data.train, data.scored
 
 
-def _trained(part: str, cell: Cell, path: Path) -> Network:
+def _trained(part: str, cell: Cell, path: Path, **changes: Any) -> Network:
     config, spec = cell.config, cell.config[part]
     is_augmented = config.flip or spec.shift
+    settings = {
+        "model": architecture(config, part),
+        "temperature": config.temperature,
+        "epochs": spec.epochs,
+        "learning_rate": spec.learning_rate,
+        "key": cell.key(cell.name),
+    }
     return training.train_certified(
-        architecture(config, part),
-        _splits(config)[0],
+        x=_splits(config)[0],
         radius=config.radius,
-        temperature=config.temperature,
         target=config.target,
-        epochs=spec.epochs,
         batch_size=config.batch_size,
-        learning_rate=spec.learning_rate,
         augment=training.FlipAndShift(config.flip, spec.shift) if is_augmented else None,
-        key=cell.key(cell.name),
         checkpoint=path,
         progress=cell.label,
+        **settings | changes,
     )
+
+
+def _main_model(cell: Cell, path: Path) -> Network:
+    """Train, then go on at a lower temperature, which trades large radii for small ones."""
+    if not cell.config.cooling.epochs:
+        return _trained("model", cell, path)
+    warm = cell.model("before-cooling", functools.partial(_trained, "model", cell))
+    return _trained("model", cell, path, model=warm, key=cell.key("cooling"), **cell.config.cooling)
 
 
 def _members_and_constants(cell: Cell) -> tuple[list[Network], list[float]]:
