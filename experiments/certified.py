@@ -150,7 +150,9 @@ def report(results: Report) -> None:
     columns = [Column("model", "Model"), Column("mflops", "MFLOP", ".1f")]
     columns += [Column("clean", "Clean", ".2%")]
     columns += [Column(f"certified_{r}", f"Certified {r}", ".2%") for r in config.radii]
-    columns += [Column(f"risk_{r}", f"Error bound {r}", ".2%") for r in config.radii]
+    columns += [
+        Column(f"risk_{r}", f"Error bound {r}", ".2%", upper_bound=True) for r in config.radii
+    ]
     results.table(f"Certified ℓ2 accuracy, {config.dataset}", columns, results.rows)
     results.note(
         f"All of the {config.score_on} set is scored. Error bounds are on the population's "

@@ -59,7 +59,9 @@ def report(results: Report) -> None:
 
     def at_radii(titles: dict[str, str]) -> list[Column]:
         return [
-            Column(study.column(key, level), f"{title} {level:g}/{_LEVELS}", ".2%")
+            Column(
+                study.column(key, level), f"{title} {level:g}/{_LEVELS}", ".2%", upper_bound=True
+            )
             for level in config.radii
             for key, title in titles.items()
         ]
@@ -73,7 +75,10 @@ def report(results: Report) -> None:
         f"pairwise certificates with Clopper–Pearson. The VGG11 is {config.width.cnn} maps wide "
         f"and each sub-network {config.width.ovanet}, where the paper has 64 and 32."
     )
-    constants = [Column("product", "Product of norms"), Column("constant", "Our constant")]
+    constants = [
+        Column("product", "Product of norms", upper_bound=True),
+        Column("constant", "Our constant", upper_bound=True),
+    ]
     constants += [Column("gain", "Our radius / the paper's, median"), Column("least_gain", "Least")]
     results.table("Proved constants", first + constants, results.rows)
     results.table(

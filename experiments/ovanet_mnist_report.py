@@ -67,11 +67,11 @@ def _sweep(results: Report, norm: str, title: str) -> None:
     radii, rows = config[norm].bound_radii, results.select(part="sweep", norm=norm, defence="lp")
     columns = [_NAME, Column("width", "Width"), Column("clean", "Clean", ".2%")]
     columns += [
-        Column(study.column(bound, eps), f"{bound.title()} {eps:g}", ".1%")
+        Column(study.column(bound, eps), f"{bound.title()} {eps:g}", ".1%", upper_bound=True)
         for eps in radii
         for bound in study.BOUNDS
     ]
-    columns += [Column("product", "Product"), Column("gain", "Gain", ".2f")]
+    columns += [Column("product", "Product", upper_bound=True), Column("gain", "Gain", ".2f")]
     heading = f"{title}: bounds on the {symbol} error rate, λ = {config[norm].weight:g}"
     results.table(heading, columns, _named(rows))
     with results.figure(f"widths_{norm}", 1, 1 + len(radii)) as ((clean, *panels),):
@@ -118,7 +118,7 @@ def _constants(results: Report) -> None:
             own = {f"{row['norm']}_{key}": value for key, value in row.items()}
             merged.setdefault(row["name"], {"name": row["name"]}).update(own)
         columns = [
-            Column(f"{norm}_{key}", f"{symbol} {name}", style)
+            Column(f"{norm}_{key}", f"{symbol} {name}", style, key != "ours_radius")
             for norm, symbol in study.SYMBOLS.items()
             for key, name, style in _CONSTANTS
         ]

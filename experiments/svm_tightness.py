@@ -57,7 +57,7 @@ def report(results: Report) -> None:
     titles = {"pgd": "PGD", "auto": "Auto", "exact": "Closed form", "certified": "Certified"}
     titles |= {"ours": "Our bound", "paper": "The paper's bound"}
     columns = [Column("lambda", "λ"), Column("eps", "Radius")]
-    columns += [Column(key, title, ".2%") for key, title in titles.items()]
+    columns += [Column(key, title, ".2%", key in study.BOUNDS) for key, title in titles.items()]
     for number, (norm, symbol) in enumerate(study.SYMBOLS.items(), 1):
         results.table(f"Figure {number}: {symbol} error rates", columns, results.select(norm=norm))
         with results.figure(f"svm_{norm}", 1, len(config.weights), sharey=True) as (panels,):

@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import dataclasses
+import decimal
 import io
 import statistics
 from collections.abc import Iterator, Sequence
@@ -19,20 +20,32 @@ from lipjax.files import atomic_path
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """A column of a Markdown table: a row's `key`, under `title`, in a Python `format`."""
+    """A column of a Markdown table: a row's `key`, under `title`, in a Python `format`.
+
+    An `upper_bound` is rounded up, so that it is still one when printed.
+
+    >>> column = Column("risk", format=".2%", upper_bound=True)
+    >>> column.text({"risk": 0.290002}), column.text({"risk": 0.1 + 0.2})
+    ('29.01%', '30.00%')
+    """
 
     key: str
     title: str = ""
     format: str = ".4g"
+    upper_bound: bool = False
 
     def text(self, row: Row) -> str:
         value, spread = row.get(self.key), row.get(f"{self.key}_std")
         if not _is_number(value):
             return _markdown_text("" if value is None else str(value))
+        with decimal.localcontext(rounding=decimal.ROUND_CEILING):
+            # Twelve digits drop float64's noise, and nothing more.
+            shown = decimal.Decimal(f"{value:.12g}") if self.upper_bound else value
+            mean = format(shown, self.format)
         if spread is None:
-            return format(value, self.format)
+            return mean
         has_fixed_point = self.format.endswith(("%", "f"))
-        return f"{value:{self.format}} ± {spread:{self.format if has_fixed_point else '.2g'}}"
+        return f"{mean} ± {spread:{self.format if has_fixed_point else '.2g'}}"
 
 
 @dataclasses.dataclass
