@@ -47,8 +47,8 @@ def orthogonal_muon(learning_rate: Any) -> optax.GradientTransformation:
 def bjorck(w: Array) -> Array:
     """Bring a tall matrix that is nearly orthogonal nearer: its error is squared.
 
-    >>> bjorck(jnp.array([[1.1]])).round(2).tolist() == jnp.array([[0.98]]).tolist()
-    True
+    >>> round(bjorck(jnp.array([[1.1]])).item(), 2)
+    0.98
     """
     error = jnp.matmul(w.T, w, precision="highest") - jnp.eye(w.shape[1], dtype=w.dtype)
     return w - 0.5 * rough_matmul(w, error)
