@@ -18,6 +18,8 @@ DEFAULTS = {
     "examples": 500,
     "confidence": 0.95,
     "widths": (10, 20, 40),
+    "norms": ("l2", "linf"),
+    "defences": ("none", "lmt", "lp"),
     "training": {"epochs": 2, "batch_size": 128, "learning_rate": 4e-3},
     "l2": {
         "weight": 0.05,
@@ -45,6 +47,8 @@ PRESETS = {
         "validation": 1000,
         "examples": 100,
         "widths": (20,),
+        "norms": ("l2",),  # Each further norm or defence compiles for half a minute.
+        "defences": ("lp",),
         "training.epochs": 2,
         "training.batch_size": 64,
         "training.learning_rate": 6e-3,

@@ -23,15 +23,15 @@ def cells(config: ConfigDict) -> Cells:
     _check(config)
     found: dict[str, Callable[[Cell], list[Row]]] = {}
     for kind in study.ARCHITECTURES:
-        for norm in study.NORMS:
-            for defence in DEFENCES:
+        for norm in config.norms:
+            for defence in config.defences:
                 for width in config.widths:
                     name = _name(kind, width, defence, norm)
                     found[name] = functools.partial(_model, kind, width, defence, norm)
     adversarial = ("cnn", config.adversarial.width, "adversarial", config.adversarial.norm)
     found[_name(*adversarial)] = functools.partial(_model, *adversarial)
-    rows = [(kind, defence) for kind in study.ARCHITECTURES for defence in DEFENCES]
-    for norm in study.NORMS:
+    rows = [(kind, defence) for kind in study.ARCHITECTURES for defence in config.defences]
+    for norm in config.norms:
         for kind, defence in [*rows, ("cnn", "adversarial")]:
             row = functools.partial(_table_row, kind, defence, norm)
             found[f"table-{norm}-{kind}-{defence}"] = row
@@ -71,7 +71,7 @@ def _model(kind: str, width: int, defence: str, norm: str, cell: Cell) -> list[R
         return []
     config, rows = cell.config, []
     f = study.trained(cell, architecture(kind, width), _objective(config, defence, norm))
-    for threat in [norm] if defence in ("lmt", "lp") else study.NORMS:
+    for threat in [norm] if defence in ("lmt", "lp") else config.norms:
         proved = study.certified(f, splits.load(config).scored, study.NORMS[threat])
         radii = {eps: eps for eps in config[threat].bound_radii}
         row = {"part": "sweep", "norm": threat, "model": kind, "defence": defence, "width": width}
@@ -107,6 +107,11 @@ def _check(config: ConfigDict) -> None:
     radii = [f"{norm}.{use}_radii" for norm in study.NORMS for use in ("bound", "attack")]
     study.check(config, ["widths", *radii])
     check_count("table_seeds", config.table_seeds)
+    for key, known in (("norms", study.NORMS), ("defences", DEFENCES)):
+        if not 0 < len(config[key]) == len(set(config[key]) & set(known)):
+            raise InputError(f"{key} must list some of {', '.join(known)}; got {config[key]}.")
+    if "lp" not in config.defences:
+        raise InputError("defences must include lp, which the width sweep uses.")
     if any(width < _CLASSES or width % _CLASSES for width in config.widths):
         raise InputError(
             f"widths must be positive multiples of {_CLASSES}, as an OVANet shares them among "

@@ -7,6 +7,7 @@ from experiments import splits
 from experiments.launcher import Column, Report, Row, reports
 
 _DEFENCES = {"none": "", "lmt": " + LMT", "lp": " + LP", "adversarial": " + adversarial"}
+_NUMBERS = {"l2": 3, "linf": 4}  # Of the paper's figure and table.
 _NAME = Column("name", "Model")
 # Scaling the logits changes a constant and no prediction, so a radius stands beside it.
 _CONSTANTS = (
@@ -18,16 +19,16 @@ _CONSTANTS = (
 
 def report(results: Report) -> None:
     config = results.config
-    for number, norm in enumerate(study.NORMS):
-        _sweep(results, norm, f"Figure {3 + number}")
+    for norm in config.norms:
+        _sweep(results, norm, f"Figure {_NUMBERS[norm]}")
     results.note(
         f"{study.describe_data(config)} Paper: Proposition 2 with the product of norms. Ours: "
         "pairwise certificates with Clopper–Pearson. Gain: our radius over the paper's, the median "
         f"over the images. Spreads are standard deviations over the seeds ({config.seeds})."
     )
     _verdict(results)
-    for number, norm in enumerate(study.NORMS):
-        _attacks(results, norm, f"Table {3 + number}")
+    for norm in config.norms:
+        _attacks(results, norm, f"Table {_NUMBERS[norm]}")
     results.note(
         "Clean error is on all scored images, and the rest on the first "
         f"{len(splits.load(config).scored[: config.examples]):,}. Each width is the one with the "
@@ -118,8 +119,8 @@ def _constants(results: Report) -> None:
             own = {f"{row['norm']}_{key}": value for key, value in row.items()}
             merged.setdefault(row["name"], {"name": row["name"]}).update(own)
         columns = [
-            Column(f"{norm}_{key}", f"{symbol} {name}", style, key != "ours_radius")
-            for norm, symbol in study.SYMBOLS.items()
+            Column(f"{norm}_{key}", f"{study.SYMBOLS[norm]} {name}", style, key != "ours_radius")
+            for norm in results.config.norms
             for key, name, style in _CONSTANTS
         ]
         results.table(title, [_NAME, *columns], list(merged.values()))

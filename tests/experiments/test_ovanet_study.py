@@ -54,6 +54,7 @@ def test_mnist_tables_follow_validation_and_verdicts_follow_seeds(tmp_path, monk
 
     monkeypatch.setattr(ovanet_mnist, "architecture", architecture)
     changes = "seeds=2 widths=20,10 train_examples=1000 examples=50 pgd.steps=2 auto.steps=2 "
+    changes += "norms=l2,linf defences=none,lmt,lp "
     changes += "l2.selection_radius=0.1 linf.selection_radius=0.01 training.learning_rate=0.02"
     results = run("ovanet_mnist", changes, tmp_path)
     tables = results.select(part="table")
@@ -142,6 +143,8 @@ def test_every_preset_has_cells(name, preset):
         ("ovanet_mnist", "widths=20,25", "multiples of 10"),
         ("ovanet_mnist", "widths=30", "adversarial.width"),
         ("ovanet_mnist", "l2.weight=-1", "weight must be"),
+        ("ovanet_mnist", "norms=l1", "some of l2, linf"),
+        ("ovanet_mnist", "defences=none", "include lp"),
         ("ovanet_mnist", "dataset=cifar", "dataset must be"),
         ("ovanet_cifar", "weights=0.1,0.1", "distinct"),
         ("ovanet_cifar", "dataset=mnist", "32×32"),
