@@ -12,7 +12,7 @@ import fnmatch
 import importlib
 import math
 import multiprocessing
-import resource
+import re
 import statistics
 import sys
 import time
@@ -42,9 +42,9 @@ class Timing:
     rows: int
 
 
-def jobs(folder: Path, compile_peer: bool) -> Iterator[Job]:
+def jobs(counts: Iterable[int], folder: Path, compile_peer: bool) -> Iterator[Job]:
     rows: list[tuple[str, str, float, int]] = []
-    for count in (100, 10_000):
+    for count in counts:
         for network in (name for name in NETWORKS if name not in HARDENED):
             rows += [(w, network, p, count) for w in ("pgd", "auto") for p in (math.inf, 2)]
             rows.append(("estimate", network, math.inf, count))
@@ -81,8 +81,9 @@ def _timed(count: int) -> Timing:
     _side["rows"], start = 0, time.perf_counter()
     answer = _side["run"](count)
     seconds = time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    return Timing(seconds, answer, peak, _side["rows"])
+    # Not `getrusage`, whose peak a process inherits from its parent.
+    (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return Timing(seconds, answer, int(peak) / 2**20, _side["rows"])
 
 
 def _train(job: Job) -> None:
@@ -146,12 +147,13 @@ def main() -> None:
     parser.add_argument(
         "rows", nargs="*", help=f"globs, such as 'pgd-*-100'; by default all but {_HOURS}"
     )
+    parser.add_argument("--counts", type=int, nargs="+", default=(100, 10_000), help="of examples")
     parser.add_argument("--seconds", type=float, default=10, help="for each row's repeats")
     parser.add_argument("--compile-peer", action="store_true", help="use torch.compile")
     parser.add_argument("--folder", type=Path, default=Path("runs/benchmark"), help="for weights")
     options = parser.parse_args()
     rows = []
-    for job in jobs(options.folder, options.compile_peer):
+    for job in jobs(options.counts, options.folder, options.compile_peer):
         if matches(job, options.rows) if options.rows else not matches(job, _HOURS):
             rows.append(compare(job, options.seconds))
             print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
