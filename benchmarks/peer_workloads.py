@@ -17,10 +17,26 @@ from benchmarks.workloads import STEPS, Job, Run
 Batch = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
+def _lay_out(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    """Run channels last, though the attacks call `view` and so need channels first."""
+    x = inputs[0].view_as(inputs[0])
+    if x.requires_grad:
+        x.register_hook(torch.Tensor.contiguous)
+    return x.contiguous(memory_format=torch.channels_last)
+
+
 def _model(job: Job) -> Any:
     model = TorchNetwork(NETWORKS[job.network][1], job.variables["params"])
     model = model.eval().requires_grad_(False)
+    if job.work != "estimate" and NETWORKS[job.network][0] == "cifar10":
+        model.register_forward_pre_hook(_lay_out)
     return torch.compile(model) if job.compile_peer else model
+
+
+def _tensors(job: Job, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    images, labels = job.examples(count)
+    x = channels_last(images)
+    return x if job.work == "estimate" else x.contiguous(), torch.tensor(labels, dtype=torch.long)
 
 
 def _best_batch_size(job: Job, model: Any) -> int:
@@ -37,8 +53,7 @@ def _mean_over_batches(job: Job, model: Any, function: Batch) -> Run:
     size = _best_batch_size(job, model)
 
     def run(count: int) -> float:
-        images, labels = job.examples(count)
-        x, y = channels_last(images), torch.tensor(labels, dtype=torch.long)
+        x, y = _tensors(job, count)
         parts = [function(*pair) for pair in zip(x.split(size), y.split(size), strict=True)]
         return float(torch.cat(parts).float().mean())
 
@@ -70,8 +85,7 @@ def autoattack(job: Job) -> Run:
     size = _best_batch_size(job, model)
 
     def accuracy(count: int, eps: float) -> float:
-        images, labels = job.examples(count)
-        x, y = channels_last(images), torch.tensor(labels, dtype=torch.long)
+        x, y = _tensors(job, count)
         attack = AutoAttack(
             model, norm="L2" if job.norm == 2 else "Linf", eps=eps, seed=0, device="cpu"
         )
