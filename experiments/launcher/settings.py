@@ -76,13 +76,13 @@ def _current(config: ConfigDict, key: str) -> Any:
 def _parse(key: str, text: str, old: Any) -> Any:
     if isinstance(old, str):
         return text
+    if isinstance(old, tuple) and old and isinstance(old[0], str):  # Quotes are optional.
+        return tuple(filter(None, (part.strip(" '\"") for part in text.strip("()[]").split(","))))
     words = {"true": True, "false": False, "none": None, "inf": float("inf")}
     try:
         value = words[text.lower()] if text.lower() in words else ast.literal_eval(text)
     except (ValueError, SyntaxError):
         value = text
-    if isinstance(old, tuple) and isinstance(value, str):  # Names typed without quotes.
-        value = tuple(part.strip() for part in value.strip("()[]").split(",") if part.strip())
     try:
         return _like(old, value)
     except TypeError:

@@ -14,9 +14,9 @@ from lipjax.training.objectives import Step
 def check_setting(objective: Any, name: str, most: float = math.inf) -> None:
     """Require a finite field from 0 to `most`, and make it a float, which never recompiles."""
     value = getattr(objective, name)
-    if not isinstance(value, numbers.Real | str):  # Inside the step it is a tracer.
+    if not isinstance(value, numbers.Real | str | None):  # Inside the step it is a tracer.
         return
-    if isinstance(value, str) or not (0 <= float(value) <= most and math.isfinite(value)):
+    if isinstance(value, str | None) or not (0 <= float(value) <= most and math.isfinite(value)):
         limit = f"from 0 to {most:g}" if most < math.inf else "of 0 or more"
         kind = type(objective).__name__
         raise InputError(f"{kind}'s {name} must be a finite number {limit}; got {value!r}.")

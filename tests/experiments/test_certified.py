@@ -15,7 +15,7 @@ from lipjax.errors import InputError
 TINY = """train_examples=2000 batch_size=100 model.stages=(7,32,1), model.pool=2 model.hidden=32,
 model.epochs=6 study.members=2 study.meta_examples=500 study.member.hidden=32, study.member.epochs=3
 study.single.hidden=32, study.single.epochs=6 study.ovanet.hidden=4, study.ovanet.epochs=3
-cooling.epochs=1 radii='0.5',"""
+cooling.epochs=1 radii=0.5"""
 
 
 @pytest.fixture(scope="module")

@@ -115,7 +115,7 @@ def test_training_lengthens_radii_and_a_new_strength_compiles_nothing(
 
 
 @pytest.mark.parametrize("kind", [LipschitzPenalty, LipschitzMargin, CrammerSinger])
-@pytest.mark.parametrize("value", [-1, math.nan, math.inf, "0.1"])
+@pytest.mark.parametrize("value", [-1, math.nan, math.inf, "0.1", None])
 def test_bad_strengths_are_refused(kind, value):
     with pytest.raises(InputError, match=f"{kind.__name__}'s (weight|eps) must be"):
         kind(value)
