@@ -147,7 +147,7 @@ def main() -> None:
     parser.add_argument(
         "rows", nargs="*", help=f"globs, such as 'pgd-*-100'; by default all but {_HOURS}"
     )
-    parser.add_argument("--counts", type=int, nargs="+", default=(100, 10_000), help="of examples")
+    parser.add_argument("--counts", type=int, nargs="+", default=(100, 1000, 10_000))
     parser.add_argument("--seconds", type=float, default=10, help="for each row's repeats")
     parser.add_argument("--compile-peer", action="store_true", help="use torch.compile")
     parser.add_argument("--folder", type=Path, default=Path("runs/benchmark"), help="for weights")

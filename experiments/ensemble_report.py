@@ -27,10 +27,11 @@ def report(results: Report) -> None:
     seeds = f"Mean ± standard deviation over {config.seeds} seeds. " * (config.seeds > 1)
     results.note(
         f"{seeds}Clean accuracy is on the whole {config.score_on} set, the rest on at most "
-        f"its first {config.examples:,} images. A number in a heading is the attack's ℓ∞ radius. "
+        f"its first {config.examples:,} images. An attack's column is the accuracy that it leaves, "
+        "and the number in its heading is its ℓ∞ radius. "
         f"Auto takes {config.auto.steps} steps a run, against {config.auto.get('targets', 'all')} "
-        f"rivals. LLC is the estimated local Lipschitz constant (Eq. 12) "
-        f"at radius {config.llc.eps:g}."
+        f"rivals. LLC is the estimated local Lipschitz constant at radius {config.llc.eps:g}. "
+        "docs/ensembles.md explains the rows."
     )
     _plot(results, [attacks[0], attacks[3]])
 
