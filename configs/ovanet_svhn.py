@@ -11,7 +11,7 @@ from experiments.launcher import preset_config
 DEFAULTS = ovanet_cifar.DEFAULTS | {"dataset": "svhn", "validation": 1000, "flip": False}
 
 PRESETS: dict[str, dict] = {
-    "quick": ovanet_cifar.PRESETS["quick"] | {"training.epochs": 3},
+    "quick": ovanet_cifar.PRESETS["quick"] | {"training.epochs": 6, "weights": (0.0005,)},
     # As many as the sample behind the docs leaves, so that the full set takes no longer.
     "cpu": {"train_examples": 7000, "training.epochs": 6, "training.batch_size": 64},
     "paper": ovanet_cifar.PRESETS["paper"],

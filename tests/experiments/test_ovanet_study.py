@@ -85,7 +85,7 @@ def test_the_vgg_table_is_proposition_2_on_its_checkpoints(tmp_path, monkeypatch
     train, test = images.hold_out(64)
     monkeypatch.setattr(splits, "load", lambda _: splits.Data(train, train, test, 2))
     monkeypatch.setattr(models, "VGG11", lambda width, classes, *_: models.MLP((), classes))
-    changes = "examples=4 radii=4,1000 training.epochs=30 pgd.steps=1 auto.steps=1"
+    changes = "weights=0.003 examples=4 radii=4,1000 training.epochs=30 pgd.steps=1 auto.steps=1"
     results = run("ovanet_svhn", changes, tmp_path)
     for row, kind in zip(results.rows, ("cnn", "ovanet"), strict=True):
         f = lipjax.load(tmp_path / f"{kind}-lambda=0.003.safetensors")
